@@ -1,0 +1,25 @@
+"""Train a small network or a language model on the same environment, and compare it with baselines."""
+
+from __future__ import annotations
+
+from os import PathLike
+from typing import TYPE_CHECKING
+
+from opsarena.envs.registry import register_with_gymnasium
+from opsarena.errors import UsageError
+
+if TYPE_CHECKING:
+    from opsarena.policies.agent import Agent
+
+__all__ = ["UsageError", "load_policy"]
+
+register_with_gymnasium()
+
+
+def load_policy(
+    run: str | PathLike[str], *, mode: str = "greedy", seed: int = 0, device: str = "cpu"
+) -> Agent:
+    """A run's final policy (or the one in a folder such as `RUN/best`), to act in your own loop."""
+    from opsarena.policies.agent import Agent  # brings in torch, which `--help` should not wait for
+
+    return Agent.load(run, mode=mode, seed=seed, device=device)

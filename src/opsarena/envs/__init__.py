@@ -1,0 +1,1 @@
+"""Environments behind one batch interface: the simulators, and adapters for foreign APIs."""

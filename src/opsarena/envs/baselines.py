@@ -1,0 +1,34 @@
+"""The baselines that need no knowledge of the environment."""
+
+import numpy as np
+
+from opsarena.envs.batch import BatchEnv, Player
+from opsarena.types import Floats, Observation, Rule
+
+
+def random(env: BatchEnv, rng: np.random.Generator) -> Rule:
+    """Uniform over the legal choices and within bounds; standard normal where a value has no bounds."""
+    layout = env.layout
+    low, high = np.array(layout.low), np.array(layout.high)
+    bounded = np.isfinite(low) & np.isfinite(high)
+    low, high = np.where(bounded, low, 0), np.where(bounded, high, 0)
+
+    def rule(observation: Observation) -> Floats:
+        draws = (1 + rng.random(observation.mask.shape)) * observation.mask
+        picks = [draws[..., field].argmax(axis=-1, keepdims=True) for field in layout.fields]
+        shape = (*observation.active.shape, len(low))
+        amounts = np.where(bounded, rng.uniform(low, high, shape), rng.normal(size=shape))
+        return np.concatenate([*picks, amounts], axis=-1, dtype=np.float32)
+
+    return rule
+
+
+def noop(env: BatchEnv, rng: np.random.Generator) -> Rule:
+    action = env.noop
+    assert action is not None
+    return lambda observation: np.tile(action, (*observation.active.shape, 1))
+
+
+def baselines_of(env: BatchEnv) -> dict[str, Player]:
+    """Every standing baseline of `env`, in the order of the results table."""
+    return {"random": random, **({} if env.noop is None else {"noop": noop}), **env.baselines()}

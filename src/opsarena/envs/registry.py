@@ -1,0 +1,36 @@
+"""The simulators by name. Nothing is imported, or compiled, until one is asked for."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import gymnasium
+
+from opsarena.errors import unknown
+
+if TYPE_CHECKING:
+    from opsarena.envs.simulator import Simulator
+
+# Each name is a package beside this file, which exports a class of that name, capitalised.
+SINGLE_AGENT = ("cloud", "gov", "civic", "delegation")
+SIMULATORS = tuple(
+    name for name in (*SINGLE_AGENT, "sensors") if (Path(__file__).parent / name / "__init__.py").exists()
+)
+
+
+def simulator_class(name: str) -> type[Simulator]:
+    if name not in SIMULATORS:
+        raise unknown("simulator", name, SIMULATORS)
+    return getattr(import_module(f"opsarena.envs.{name}"), name.capitalize())
+
+
+def register_with_gymnasium() -> None:
+    for name in SINGLE_AGENT:
+        gymnasium.register(
+            f"opsarena/{name.capitalize()}-v1",
+            entry_point="opsarena.envs.views:GymView",
+            vector_entry_point="opsarena.envs.views:VectorView",
+            kwargs={"name": name},
+        )

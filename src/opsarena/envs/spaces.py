@@ -1,0 +1,198 @@
+"""Translate between Gymnasium's spaces and the flat vectors that policies use."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+
+from opsarena.errors import UsageError
+from opsarena.types import Bools, Entities, Floats, Layout
+
+MASK_KEY = "action_mask"
+
+
+def leaves(space: Space) -> Iterator[Space]:
+    """The simple spaces inside `space`, in the order in which Gymnasium flattens them."""
+    if isinstance(space, Dict | Tuple):
+        for part in space.values() if isinstance(space, Dict) else space:
+            yield from leaves(part)
+    elif isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+        yield space
+    else:
+        raise UsageError(
+            f"{type(space).__name__} spaces are not supported. Wrap the environment so that it uses "
+            "Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple."
+        )
+
+
+def leaf_values(space: Space, value: Any) -> Iterator[Any]:
+    """The parts of a nested `value` that go with `leaves(space)`."""
+    if isinstance(space, Dict):
+        for key, part in space.items():
+            yield from leaf_values(part, value.get(key))
+    elif isinstance(space, Tuple):
+        for part, item in zip(space, value, strict=True):
+            yield from leaf_values(part, item)
+    else:
+        yield value
+
+
+def field_sizes(leaf: Space) -> list[int]:
+    """How many choices each categorical field of a simple space has."""
+    if isinstance(leaf, Discrete):
+        return [int(leaf.n)]
+    if isinstance(leaf, MultiDiscrete):
+        return leaf.nvec.ravel().tolist()
+    if isinstance(leaf, MultiBinary):
+        return [2] * int(np.prod(leaf.shape))
+    return []
+
+
+class Codec:
+    """One agent's observations, masks and actions, to and from their flat form."""
+
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.mask_in_observation = (
+            isinstance(observation_space, Dict) and MASK_KEY in observation_space.spaces
+        )
+        self._seen = observation_space
+        if isinstance(observation_space, Dict):
+            self._seen = Dict([(key, part) for key, part in observation_space.items() if key != MASK_KEY])
+        self.measured = [
+            isinstance(leaf, Box) for leaf in leaves(self._seen) for _ in range(spaces.flatdim(leaf))
+        ]
+        self._leaves = list(leaves(action_space))
+        self.choices = [size for leaf in self._leaves for size in field_sizes(leaf)]
+        boxes = [leaf for leaf in self._leaves if isinstance(leaf, Box)]
+        self.low = [float(bound) for box in boxes for bound in box.low.ravel()]
+        self.high = [float(bound) for box in boxes for bound in box.high.ravel()]
+
+    def features(self, observation: Any) -> Floats:
+        if isinstance(self._seen, Box):  # the common case, without Gymnasium's dispatch
+            return np.asarray(observation, dtype=np.float32).ravel()
+        return np.asarray(spaces.flatten(self._seen, observation), dtype=np.float32)
+
+    def mask(self, given: Any) -> Bools:
+        """A flat mask from a flat one (sb3-contrib's form) or a nested one (Gymnasium's)."""
+        if given is None:
+            return np.ones(sum(self.choices), dtype=np.bool_)
+        if isinstance(given, Mapping) or (isinstance(given, tuple) and isinstance(self.action_space, Tuple)):
+            parts = zip(self._leaves, leaf_values(self.action_space, given), strict=True)
+            given = [np.ones(sum(field_sizes(leaf))) if part is None else part for leaf, part in parts]
+        mask = _concatenated(given).astype(np.bool_)
+        if mask.size != sum(self.choices):
+            raise UsageError(
+                f"The action mask has {mask.size} entries, but {self.action_space} needs "
+                f"{sum(self.choices)}: one for each choice of each field."
+            )
+        return mask
+
+    def encode(self, action: Any) -> Floats:
+        picks: list[Any] = []
+        amounts: list[Any] = []
+        for leaf, value in zip(self._leaves, leaf_values(self.action_space, action), strict=True):
+            flat = np.ravel(np.asarray(value) - getattr(leaf, "start", 0))
+            (amounts if isinstance(leaf, Box) else picks).extend(flat)
+        if (len(picks), len(amounts)) != (len(self.choices), len(self.low)):
+            raise UsageError(f"{action!r} is not an action of {self.action_space}.")
+        return np.array(picks + amounts, dtype=np.float32)
+
+    def decode(self, action: Floats) -> Any:
+        if isinstance(self.action_space, Discrete):
+            return int(action[0]) + int(self.action_space.start)
+        fields = len(self.choices)
+        return _assemble(self.action_space, iter(action[:fields]), iter(action[fields:]))
+
+
+def _concatenated(value: Any) -> np.ndarray:
+    if isinstance(value, list | tuple) and len(value) and not np.isscalar(value[0]):
+        return np.concatenate([_concatenated(part) for part in value])
+    return np.ravel(value)
+
+
+def _assemble(space: Any, picks: Iterator[float], amounts: Iterator[float]) -> Any:
+    if isinstance(space, Dict):
+        return {key: _assemble(part, picks, amounts) for key, part in space.items()}
+    if isinstance(space, Tuple):
+        return tuple(_assemble(part, picks, amounts) for part in space)
+    if isinstance(space, Discrete):
+        return int(next(picks)) + int(space.start)
+    source = amounts if isinstance(space, Box) else picks
+    values = np.fromiter(source, dtype=np.float64, count=int(np.prod(space.shape))).reshape(space.shape)
+    if isinstance(space, Box):
+        values = np.clip(values if space.dtype.kind == "f" else values.round(), space.low, space.high)
+    return (values + getattr(space, "start", 0)).astype(space.dtype)
+
+
+class Spaces:
+    """A team's spaces. Where its agents' differ, each is padded to the one `layout` that holds them all.
+
+    A padded field has a single legal choice, and a padded continuous value is ignored.
+    """
+
+    def __init__(self, codecs: Mapping[str, Codec], entities: Entities | None = None) -> None:
+        self.codecs = list(codecs.values())
+        self.layout = Layout(
+            agents=tuple(codecs),
+            measured=tuple(map(any, _by_position([codec.measured for codec in self.codecs]))),
+            choices=tuple(map(max, _by_position([codec.choices for codec in self.codecs]))),
+            low=tuple(map(min, _by_position([codec.low for codec in self.codecs]))),
+            high=tuple(map(max, _by_position([codec.high for codec in self.codecs]))),
+            entities=entities,
+        )
+        starts = [field.start for field in self.layout.fields]
+        self._first_choices = np.zeros(self.layout.mask_size, dtype=np.bool_)
+        self._first_choices[starts] = True
+        self._mask_places = [
+            np.array(
+                [start + i for start, n in zip(starts, codec.choices, strict=False) for i in range(n)], int
+            )
+            for codec in self.codecs
+        ]
+        self._action_places = [
+            np.r_[: len(codec.choices), len(starts) : len(starts) + len(codec.low)] for codec in self.codecs
+        ]
+
+    def features(self, agent: int, observation: Any) -> Floats:
+        own = self.codecs[agent].features(observation)
+        if own.size != len(self.codecs[agent].measured):
+            raise UsageError(
+                f"An observation has {own.size} values, which does not fit the observation space "
+                f"{self.codecs[agent].observation_space}."
+            )
+        missing = self.layout.features - own.size
+        return np.pad(own, (0, missing)) if missing else own
+
+    def mask(self, agent: int, given: Any) -> Bools:
+        mask = self._first_choices.copy()
+        mask[self._mask_places[agent]] = self.codecs[agent].mask(given)
+        return mask
+
+    def offered_mask(self, agent: int, observation: Any, info: Mapping[str, Any]) -> Any:
+        """The mask that came with an observation, as the environment wrote it; None if there is none."""
+        return observation[MASK_KEY] if self.codecs[agent].mask_in_observation else info.get(MASK_KEY)
+
+    def encode(self, agent: int, action: Any) -> Floats:
+        flat = np.zeros(self.layout.action_size, dtype=np.float32)
+        flat[self._action_places[agent]] = self.codecs[agent].encode(action)
+        return flat
+
+    def decode(self, agent: int, action: Floats) -> Any:
+        return self.codecs[agent].decode(action[self._action_places[agent]])
+
+    def native(self, agent: int, features: Floats, mask: Bools) -> tuple[Any, Bools]:
+        """An observation in the agent's own space again, and its own flat mask."""
+        codec, own_mask = self.codecs[agent], mask[self._mask_places[agent]]
+        observation = spaces.unflatten(codec._seen, features[: len(codec.measured)])
+        if codec.mask_in_observation:
+            observation[MASK_KEY] = own_mask.astype(np.int8)
+        return observation, own_mask
+
+
+def _by_position(lists: list[list[Any]]) -> list[list[Any]]:
+    """The first items of all the lists, then their second items, for as long as any list lasts."""
+    return [[items[i] for items in lists if i < len(items)] for i in range(max(map(len, lists)))]

@@ -1,0 +1,66 @@
+"""Running totals of the episodes in a batch."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from opsarena.envs.batch import BatchEnv
+from opsarena.types import Bools, Floats, Ints, Step
+
+Episodes = dict[str, Floats]
+"""Columns with a value per finished episode.
+
+`return` (the team's mean), `length`, `decisions` and `illegal`; `score` where there is a grader; then
+`agents/NAME`, `rewards/PART`, `costs/NAME` and `metrics/NAME` where they apply.
+"""
+
+
+class Tally:
+    def __init__(self, env: BatchEnv) -> None:
+        self.env = env
+        self.rewards = np.zeros((env.size, len(env.layout.agents), len(env.reward_parts)))
+        self.totals: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(env.size))
+
+    def add(self, active: Bools, step: Step) -> None:
+        self.rewards += step.reward_parts
+        self.totals["length"] += active.any(axis=1)
+        self.totals["decisions"] += active.sum(axis=1)
+        self.totals["illegal"] += step.illegal.sum(axis=1)
+        for name, cost in step.costs.items():
+            self.totals[f"costs/{name}"] += cost
+
+    def finish(self, rows: Ints) -> Episodes:
+        """Report the episodes that have ended in `rows`, and clear those rows for the next."""
+        rewards = self.rewards[rows]
+        episodes = {"return": rewards.sum(axis=2).mean(axis=1)}
+        for name, grade in self.env.grade(rows).items():
+            episodes[name if name == "score" else f"metrics/{name}"] = np.asarray(grade, dtype=np.float64)
+        for group, names, values in [
+            ("agents", self.env.layout.agents, rewards.sum(axis=2)),
+            ("rewards", self.env.reward_parts, rewards.mean(axis=1)),
+        ]:
+            if len(names) > 1:
+                episodes |= {f"{group}/{name}": column for name, column in zip(names, values.T, strict=True)}
+        for name, total in self.totals.items():
+            episodes[name] = total[rows]
+            total[rows] = 0
+        self.rewards[rows] = 0
+        return episodes
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rewards": self.rewards, "totals": dict(self.totals)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rewards = state["rewards"]
+        self.totals.update(state["totals"])
+
+
+def join(batches: list[Episodes]) -> Episodes:
+    """One table from several. A cost that a batch never met is zero there; a missing grade is NaN."""
+    names = dict.fromkeys(name for batch in batches for name in batch)
+
+    def column(batch: Episodes, name: str) -> Floats:
+        return batch.get(name, np.full(len(batch["return"]), 0.0 if name.startswith("costs/") else np.nan))
+
+    return {name: np.concatenate([column(batch, name) for batch in batches]) for name in names}

@@ -1,0 +1,34 @@
+"""The exception for a user's mistake, and help in wording it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+from pydantic import ValidationError
+
+
+class UsageError(ValueError):
+    """A mistake that the user can put right. The message gives the cause and the remedy."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    """The error for a name that is not among `known`, with the nearest one."""
+    known = list(known)
+    if nearest := get_close_matches(name, known, n=1):
+        return UsageError(f"Unknown {kind} '{name}'. Did you mean '{nearest[0]}'?")
+    return UsageError(f"Unknown {kind} '{name}'. Choose from: {', '.join(known) or 'none here'}.")
+
+
+@contextmanager
+def checking(section: str) -> Iterator[None]:
+    """Turn a failed validation into one line that names the key under `section`."""
+    try:
+        yield
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(filter(None, [section, *map(str, problem["loc"])]))
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+            raise UsageError(f"Unknown key '{key}'.") from error
+        given = f"={problem['input']!r}" if isinstance(problem["input"], str | int | float) else ""
+        raise UsageError(f"{key}{given}: {message}" if key else message) from error

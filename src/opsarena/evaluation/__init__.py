@@ -1,0 +1,1 @@
+"""Paired episodes and their statistics."""

@@ -1,0 +1,1 @@
+"""Policies: networks and language models, and their saved form."""

@@ -1,0 +1,32 @@
+"""Settings are dataclasses, so Hydra can use them as schemas, that check their values when built."""
+
+from dataclasses import field
+from typing import Annotated, TypeVar, cast, dataclass_transform
+
+from pydantic import AfterValidator, ConfigDict, Field
+from pydantic.dataclasses import dataclass
+
+T = TypeVar("T")
+
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(field,))
+def settings(cls: type[T]) -> type[T]:
+    config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+    return cast(type[T], dataclass(cls, config=config, kw_only=True))
+
+
+def one_of(*options: str) -> AfterValidator:
+    """`Annotated[str, one_of(...)]` stands in for `Literal`, which OmegaConf cannot read."""
+
+    def check(value: str) -> str:
+        if value not in options:
+            raise ValueError(f"choose from {', '.join(options)}")
+        return value
+
+    return AfterValidator(check)

@@ -1,0 +1,1 @@
+"""A run: its config, its folder, and what happens around the algorithm."""
