@@ -1,4 +1,4 @@
-"""The exception for a user's mistake, and help in wording it."""
+"""The exceptions that end a command without a traceback, and help in wording them."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,6 +9,14 @@ from pydantic import ValidationError
 
 class UsageError(ValueError):
     """A mistake that the user can put right. The message gives the cause and the remedy."""
+
+
+class Stopped(BaseException):
+    """A signal ended the run, after it had saved."""
+
+    def __init__(self, signal: int, message: str) -> None:
+        super().__init__(message)
+        self.signal = signal
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
@@ -32,3 +40,11 @@ def checking(section: str) -> Iterator[None]:
             raise UsageError(f"Unknown key '{key}'.") from error
         given = f"={problem['input']!r}" if isinstance(problem["input"], str | int | float) else ""
         raise UsageError(f"{key}{given}: {message}" if key else message) from error
+
+
+def require_format(path: object, found: object, known: int) -> None:
+    """Refuse a file that a later release wrote. Migrations of older formats belong with each reader."""
+    if found != known:
+        raise UsageError(
+            f"{path} has format {found!r}, and this release reads format {known}. Upgrade opsarena."
+        )

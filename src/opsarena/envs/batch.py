@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from opsarena.envs.spaces import Spaces
-from opsarena.types import Bools, Floats, Ints, Layout, Observation, Rule, Step, TextView
+from opsarena.types import Bools, Floats, Ints, Layout, Observation, Rule, Step
 
 Player = Callable[["BatchEnv", np.random.Generator], Rule]
 """Anything that can be evaluated: given a batch about to be played, it returns the rule to play by."""
@@ -94,9 +94,6 @@ class BatchEnv(ABC):
     @abstractmethod
     def fork(self, rows: Ints) -> Self:
         """Copies of `rows` that meet the same outside events. Valid until this batch forks again."""
-
-    @abstractmethod
-    def text_view(self) -> TextView: ...
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from opsarena.envs.planner import Planner
 from opsarena.envs.streams import STREAM, seed_streams
 from opsarena.envs.task import Task
 from opsarena.errors import unknown
-from opsarena.types import Bools, Floats, Ints, Observation, Step
+from opsarena.types import Bools, Floats, Ints, Observation, Step, TextView
 
 TaskT = TypeVar("TaskT", bound=Task)
 
@@ -72,6 +72,9 @@ class Simulator(BatchEnv, Generic[TaskT]):
     @abstractmethod
     def curriculum(self) -> Curriculum:
         """A new curriculum that leads up to this task."""
+
+    @abstractmethod
+    def text_view(self) -> TextView: ...
 
     def ladder(self) -> list[Level]:
         """The easier tasks and then this one, a level each."""

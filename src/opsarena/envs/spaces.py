@@ -73,8 +73,12 @@ class Codec:
 
     def features(self, observation: Any) -> Floats:
         if isinstance(self._seen, Box):  # the common case, without Gymnasium's dispatch
-            return np.asarray(observation, dtype=np.float32).ravel()
+            return np.array(observation, dtype=np.float32).ravel()
         return np.asarray(spaces.flatten(self._seen, observation), dtype=np.float32)
+
+    def unflattened(self, features: Floats) -> Any:
+        """The observation again, without any mask that it held."""
+        return spaces.unflatten(self._seen, features[: len(self.measured)])
 
     def mask(self, given: Any) -> Bools:
         """A flat mask from a flat one (sb3-contrib's form) or a nested one (Gymnasium's)."""
@@ -168,6 +172,8 @@ class Spaces:
         return np.pad(own, (0, missing)) if missing else own
 
     def mask(self, agent: int, given: Any) -> Bools:
+        if len(self.codecs) == 1:
+            return self.codecs[0].mask(given)
         mask = self._first_choices.copy()
         mask[self._mask_places[agent]] = self.codecs[agent].mask(given)
         return mask
@@ -187,7 +193,7 @@ class Spaces:
     def native(self, agent: int, features: Floats, mask: Bools) -> tuple[Any, Bools]:
         """An observation in the agent's own space again, and its own flat mask."""
         codec, own_mask = self.codecs[agent], mask[self._mask_places[agent]]
-        observation = spaces.unflatten(codec._seen, features[: len(codec.measured)])
+        observation = codec.unflattened(features)
         if codec.mask_in_observation:
             observation[MASK_KEY] = own_mask.astype(np.int8)
         return observation, own_mask

@@ -4,30 +4,49 @@ import numpy as np
 
 from opsarena.envs.batch import BatchEnv, Player
 from opsarena.envs.tally import Episodes, Tally, join
-from opsarena.errors import UsageError
-from opsarena.types import Ints
-
-LONGEST_EPISODE = 100_000
+from opsarena.types import Bools, Floats, Ints, Observation, Rule
 
 
-def play(env: BatchEnv, player: Player, seeds: Ints) -> Episodes:
-    """One whole episode for each of `seeds`, `env.size` at a time. Leaves every row of `env` finished."""
-    rng = np.random.default_rng(seeds[:1])
+def play(env: BatchEnv, player: Player, seeds: Ints, opponent: Player | None = None) -> Episodes:
+    """One whole episode for each of `seeds`, `env.size` at a time. Leaves every row of `env` finished.
+
+    Given an `opponent`, `player` takes one seat, which rotates with the seed, and `return` is that seat's.
+    """
+    rng, opponent_rng = np.random.default_rng(seeds[:1]).spawn(2)
+    agents = len(env.layout.agents)
     batches = []
     for start in range(0, len(seeds), env.size):
         batch = seeds[start : start + env.size]
         rows = np.arange(len(batch))
         env.reset(batch, rows)
         rule, tally = player(env, rng), Tally(env)
-        for _ in range(LONGEST_EPISODE + 1):
-            observation = env.observe()
-            if not observation.active.any():
-                break
+        if opponent is not None:
+            seats = np.resize(batch, env.size)[:, None] % agents == np.arange(agents)
+            rule = _seated(rule, opponent(env, opponent_rng), seats)
+        while (observation := env.observe()).active.any():
             tally.add(observation.active, env.step(rule(observation)))
-        else:
-            raise UsageError(
-                f"An episode was still going after {LONGEST_EPISODE:,} steps. "
-                "Give the environment a limit with env.max_episode_steps=N."
-            )
         batches.append({"seed": batch.astype(np.float64), **tally.finish(rows)})
-    return join(batches)
+    episodes = join(batches)
+    return episodes if opponent is None else _from_the_seat(episodes, env.layout.agents, seeds % agents)
+
+
+def _seated(ours: Rule, theirs: Rule, seats: Bools) -> Rule:
+    def rule(observation: Observation) -> Floats:
+        own = ours(observation._replace(active=observation.active & seats))
+        return np.where(
+            seats[..., None], own, theirs(observation._replace(active=observation.active & ~seats))
+        )
+
+    return rule
+
+
+def _from_the_seat(episodes: Episodes, agents: tuple[str, ...], seat: Ints) -> Episodes:
+    returns = np.stack([episodes[f"agents/{name}"] for name in agents], axis=1)
+    seats = seat[:, None] == np.arange(len(agents))
+    own, best_other = returns[seats], np.where(seats, -np.inf, returns).max(axis=1)
+    outcomes = {"metrics/won": own > best_other, "metrics/lost": own < best_other, "seat": seat}
+    return {
+        **episodes,
+        "return": own,
+        **{name: column.astype(np.float64) for name, column in outcomes.items()},
+    }

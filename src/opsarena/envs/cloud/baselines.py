@@ -41,7 +41,7 @@ class Thresholds(NamedTuple):
 
 
 THRESHOLDS = {
-    "easy": Thresholds(5.0, 0.45, 0.95, 1.0, 0.75, 9.0, 0.0),
+    "easy": Thresholds(5.0, 0.45, 1.0, 1.0, 0.75, 9.0, 0.0),
     "medium": Thresholds(2.0, 0.45, 0.95, 1.0, 0.75, 3.0, 0.0),
     "hard": Thresholds(2.0, 0.4, 0.95, 2.0, 0.5, 2.0, 0.4),
 }

@@ -1,0 +1,3 @@
+defaults:
+  - /schema/ppo@_here_
+  - /shared/ppo@_here_

@@ -1,0 +1,3 @@
+defaults:
+  - /schema/sb3@_here_
+  - /shared/ppo@_here_

@@ -1,0 +1,6 @@
+defaults:
+  - /schema/simulator@_here_
+  - _self_
+
+name: civic
+task: stabilize_economy

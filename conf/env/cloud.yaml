@@ -1,0 +1,6 @@
+defaults:
+  - /schema/simulator@_here_
+  - _self_
+
+name: cloud
+task: ${suit:{simulator:medium, language:easy}}

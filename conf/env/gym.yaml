@@ -1,0 +1,6 @@
+defaults:
+  - /schema/foreign@_here_
+  - _self_
+
+name: gym
+id: ???

@@ -1,0 +1,7 @@
+defaults:
+  - /schema/language@_here_
+  - _self_
+
+name: unsloth/llama-3-8b-Instruct-bnb-4bit
+four_bit: true
+checkpointing: true

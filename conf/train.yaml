@@ -1,0 +1,45 @@
+# `suit` picks a default for the kind of run: a network on one of our simulators, a network on a
+# foreign (Gymnasium or PettingZoo) environment, or a language model.
+defaults:
+  - schema/run
+  - schema/eval@eval
+  - _self_
+  - env: cloud
+  - model: mlp
+  - algo: ppo  # after `model`, so that an algorithm can choose its own default model
+  - trainer: auto
+  - logger: mlflow
+  - experiment: null
+  - debug: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+total_steps: ${suit:{simulator:3_000_000, foreign:200_000, language:5_000}}
+max_minutes: null
+run_dir: null
+init_from: null
+
+eval:
+  episodes: ${suit:{simulator:500, foreign:100, language:60}}
+  validation_episodes: ${suit:{simulator:200, foreign:20, language:8}}
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${either:${run_dir},runs/${now:%Y%m%d-%H%M%S}-sweep}
+    subdir: ${hydra.job.num}
+  help:
+    template: |
+      Train a policy, then compare it with baselines on the same test episodes.
+
+        opsarena-train [GROUP=CHOICE ...] [KEY=VALUE ...]
+        opsarena-train resume=RUN_DIR [total_steps=MORE]
+        opsarena-train -m algo=ppo,grpo model=mlp seed=0,1,2
+
+      Groups:
+      $APP_CONFIG_GROUPS
+      Keys, for the choices given (add --resolve to see the defaults worked out):
+      $CONFIG

@@ -1,0 +1,6 @@
+defaults:
+  - /schema/trainer@_here_
+  - _self_
+
+accelerator: cpu
+devices: 1

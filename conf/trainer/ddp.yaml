@@ -1,0 +1,6 @@
+defaults:
+  - /schema/trainer@_here_
+  - _self_
+
+accelerator: gpu
+devices: null  # all of them

@@ -1,0 +1,27 @@
+"""Lagrange multipliers under PID control."""
+
+from dataclasses import dataclass
+
+from opsarena.algos.settings import LagrangianSettings
+from opsarena.envs.limits import excess
+
+
+@dataclass
+class Multiplier:
+    """What a unit of one cost weighs against a unit of reward.
+
+    value = max(0, P * excess + I * sum of excesses + D * rise in excess). Integral control alone, which
+    is gradient ascent on the dual, swings around the limit; the other two terms damp that.
+    """
+
+    value: float = 0.0
+    integral: float = 0.0
+    last_excess: float | None = None
+
+    def update(self, cost: float, limit: float, settings: LagrangianSettings) -> None:
+        """Take in the mean `cost` of the latest episodes."""
+        error = max(-1.0, min(1.0, excess(cost, limit)))  # a bad start must not wind the integral up
+        rise = 0.0 if self.last_excess is None else max(0.0, error - self.last_excess)
+        self.integral = max(0.0, min(settings.max_multiplier, self.integral + settings.integral * error))
+        value = settings.proportional * error + self.integral + settings.derivative * rise
+        self.value, self.last_excess = max(0.0, min(settings.max_multiplier, value)), error

@@ -1,0 +1,127 @@
+"""Proximal policy optimisation. Given cost limits to meet, it is PPO-Lagrangian."""
+
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opsarena.algos import ranks
+from opsarena.algos.advantages import generalised_advantages
+from opsarena.algos.algorithm import Algorithm
+from opsarena.algos.losses import approximate_kl, clipped_policy_loss, is_clipped
+from opsarena.algos.multipliers import Multiplier
+from opsarena.algos.progress import Progress
+from opsarena.algos.rollout import Rollout, collect, minibatches
+from opsarena.algos.scaling import ReturnScaler
+from opsarena.algos.settings import LagrangianSettings, PPOSettings
+from opsarena.envs.batch import BatchEnv
+from opsarena.policies.base import Inputs, Policy
+from opsarena.policies.moments import Moments
+
+KL_STOP_FACTOR = 1.5
+
+
+class Batch(NamedTuple):
+    inputs: Inputs
+    actions: Tensor  # [rows, 1, action_size]
+    log_probs: Tensor  # [rows, 1]
+    advantages: Tensor  # [rows, 1]
+    returns: Tensor  # [rows, streams]
+
+    def take(self, rows: Tensor) -> "Batch":
+        return Batch(self.inputs.take(rows), *(column[rows] for column in self[1:]))
+
+
+class PPO(Algorithm[PPOSettings]):
+    def __init__(
+        self, settings: PPOSettings, policy: Policy, env: BatchEnv, progress: Progress, seed: int
+    ) -> None:
+        super().__init__(settings, policy, env, progress, seed)
+        constrained = progress.cost_limits if isinstance(settings, LagrangianSettings) else {}
+        self.multipliers = {name: Multiplier() for name in constrained}
+        assert policy.blueprint.values == 1 + len(constrained)
+        self.scaler = ReturnScaler(env.size * len(env.layout.agents), policy.blueprint.values, settings.gamma)
+
+    def iterate(self) -> Inputs:
+        self.arena.restart()
+        batch = self.estimate(collect(self.arena, self.settings.rollout_steps, list(self.multipliers)))
+        self.learn(batch)
+        return batch.inputs
+
+    def estimate(self, rollout: Rollout) -> Batch:
+        """Advantages for the reward and each cost, then one standardised advantage that weighs them all."""
+        settings = self.settings
+        rewards = (
+            self.scaler(rollout.rewards, rollout.done) if settings.normalise_rewards else rollout.rewards
+        )
+        estimates = generalised_advantages(
+            rewards,
+            rollout.values,
+            rollout.acted,
+            rollout.done,
+            rollout.bootstraps,
+            settings.gamma,
+            settings.gae_lambda,
+        )
+        streams, values = (
+            torch.from_numpy(array[rollout.at]).to(self.device) for array in (estimates, rollout.values)
+        )
+        returns = streams + values
+        weights = streams.new_tensor([1.0, *(-multiplier.value for multiplier in self.multipliers.values())])
+        advantages = (streams * weights).sum(dim=1, keepdim=True)
+
+        moments = Moments(3).to(self.device)
+        moments.update(torch.cat([advantages, streams[:, :1], returns[:, :1]], dim=1), ranks.total)
+        self.means.add(1, explained_variance=1 - moments.variance[1] / moments.std[2].square())
+        advantages = (advantages - moments.mean[0]) / moments.std[0]
+        return Batch(rollout.inputs, rollout.actions, rollout.log_probs, advantages, returns)
+
+    def learn(self, batch: Batch) -> None:
+        settings = self.settings
+        for _ in range(settings.epochs):
+            for rows in minibatches(batch.inputs, settings.minibatches, self.arena.generator):
+                count = self.global_count(len(rows))
+                loss, kl = self.loss(batch.take(rows)) if len(rows) else torch.zeros(2, device=self.device)
+                if settings.target_kl and ranks.total(kl) / count > KL_STOP_FACTOR * settings.target_kl:
+                    self.means.add(1, stopped_early=1)
+                    return
+                self.accumulate(loss / count)
+                self.apply_gradients()
+        self.means.add(1, stopped_early=0)
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The loss, and the KL from the policy that played, each summed over the rows."""
+        distribution, values, _ = self.policy(batch.inputs)
+        log_ratios = distribution.log_prob(batch.actions) - batch.log_probs
+        policy_loss = clipped_policy_loss(log_ratios, batch.advantages, self.clip).sum()
+        value_loss = (values - batch.returns).square().sum()
+        entropy = distribution.entropy().sum()
+        with torch.no_grad():
+            kl, clipped = approximate_kl(log_ratios).sum(), is_clipped(log_ratios, self.clip).sum()
+            self.means.add(
+                batch.inputs.rows,
+                policy_loss=policy_loss,
+                value_loss=value_loss,
+                entropy=entropy,
+                kl=kl,
+                clipped=clipped,
+            )
+        return policy_loss + self.settings.value_weight * value_loss - self.entropy_bonus * entropy, kl
+
+    def conclude(self) -> None:
+        metrics = self.progress.metrics
+        for name, multiplier in self.multipliers.items():
+            assert isinstance(self.settings, LagrangianSettings)
+            if (cost := metrics.get(f"train/costs/{name}")) is not None:  # some episode has ended
+                multiplier.update(cost, self.progress.cost_limits[name], self.settings)
+            metrics[f"multipliers/{name}"] = multiplier.value
+
+    def rank_state(self) -> dict[str, Any]:
+        multipliers = {name: asdict(multiplier) for name, multiplier in self.multipliers.items()}
+        return {**super().rank_state(), "scaler": self.scaler.snapshot(), "multipliers": multipliers}
+
+    def load_rank_state(self, state: dict[str, Any]) -> None:
+        super().load_rank_state(state)
+        self.scaler.restore(state["scaler"])
+        self.multipliers = {name: Multiplier(**saved) for name, saved in state["multipliers"].items()}

@@ -1,0 +1,112 @@
+"""How far training has come, and what its episodes say. Every algorithm reports through this."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from opsarena.algos import ranks
+from opsarena.algos.schedule import Budget
+from opsarena.envs.curriculum import Curriculum
+from opsarena.envs.tally import Episodes, join
+from opsarena.errors import unknown
+
+Metrics = dict[str, float]
+
+
+@dataclass
+class Progress:
+    """Totals over all ranks, which therefore agree on every decision taken from them."""
+
+    budget: Budget
+    curriculum: Curriculum | None = None
+    cost_limits: dict[str, float] = field(default_factory=dict)
+
+    iterations: int = field(default=0, init=False)
+    env_steps: int = field(default=0, init=False)
+    fork_steps: int = field(default=0, init=False)
+    train_seconds: float = field(default=0.0, init=False)
+    metrics: Metrics = field(default_factory=dict, init=False)  # of the last iteration
+
+    @property
+    def share(self) -> float:
+        return self.budget.progress(self.env_steps, self.train_seconds)
+
+    @property
+    def level(self) -> int | None:
+        return self.curriculum.level if self.curriculum else None
+
+    def record(self, started: float, steps: int, fork_steps: int, finished: list[Episodes]) -> None:
+        """Close an iteration that began at `started`, by `time.perf_counter`, and move the curriculum."""
+        reports = ranks.gather((time.perf_counter() - started, steps, fork_steps, finished))
+        all_seconds, all_steps, all_fork_steps, all_finished = zip(*reports, strict=True)
+        self.iterations += 1
+        self.env_steps += sum(all_steps)
+        self.fork_steps += sum(all_fork_steps)
+        self.train_seconds += max(all_seconds)
+        self.metrics = {"speed/steps_per_second": sum(all_steps) / max(all_seconds)}
+        episodes = join([batch for batches in all_finished for batch in batches])
+        if episodes:
+            self.metrics |= self._episode_metrics(episodes)
+        if self.curriculum:
+            self.metrics["curriculum/level"] = self.curriculum.level
+            judged = self._judged(episodes, self.curriculum) if episodes else np.zeros(0)
+            self.curriculum.update(float(judged.sum()), len(judged), self.share)
+
+    def _episode_metrics(self, episodes: Episodes) -> Metrics:
+        unlogged = ("level", "decisions", "illegal")
+        metrics = {
+            f"train/{name}": float(np.nanmean(episodes[name])) for name in episodes if name not in unlogged
+        }
+        metrics["train/illegal_rate"] = float(episodes["illegal"].sum() / episodes["decisions"].sum())
+        for name, limit in self.cost_limits.items():
+            metrics[f"limits/{name}"] = limit
+            metrics[f"violations/{name}"] = max(0.0, metrics.setdefault(f"train/costs/{name}", 0.0) - limit)
+        return metrics
+
+    @staticmethod
+    def _judged(episodes: Episodes, curriculum: Curriculum) -> np.ndarray:
+        """The curriculum's metric, for the episodes that were begun at its present level."""
+        columns = {name.removeprefix("metrics/"): column for name, column in episodes.items()}
+        if curriculum.metric not in columns:
+            raise unknown("env.curriculum.metric", curriculum.metric, columns)
+        return columns[curriculum.metric][episodes["level"] == curriculum.level]
+
+    def counters(self) -> dict[str, Any]:
+        return {
+            name: getattr(self, name) for name in ("iterations", "env_steps", "fork_steps", "train_seconds")
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"counters": self.counters(), "curriculum": self.curriculum and self.curriculum.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state["counters"])
+        if self.curriculum:
+            self.curriculum.load_state_dict(state["curriculum"])
+
+
+class Means:
+    """Means of the statistics of an iteration's updates, over all ranks."""
+
+    def __init__(self) -> None:
+        self._sums: defaultdict[str, Any] = defaultdict(float)
+        self._counts: defaultdict[str, int] = defaultdict(int)
+
+    def add(self, count: int, **sums: Any) -> None:
+        """Each of `sums` is a number or a tensor, summed over `count` samples."""
+        for name, value in sums.items():
+            self._sums[name] += value
+            self._counts[name] += count
+
+    def result(self) -> Metrics:
+        reports = ranks.gather(
+            {name: (float(value), self._counts[name]) for name, value in self._sums.items()}
+        )
+        names = dict.fromkeys(name for report in reports for name in report)
+        totals = {
+            name: np.sum([report[name] for report in reports if name in report], axis=0) for name in names
+        }
+        return {f"update/{name}": float(value / count) for name, (value, count) in totals.items() if count}

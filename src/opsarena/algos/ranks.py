@@ -1,0 +1,44 @@
+"""What the ranks of a distributed run share. With one process, each of these is a no-op."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def total(tensor: Tensor) -> Tensor:
+    """The sum over all ranks."""
+    if is_distributed():
+        tensor = tensor.clone()
+        distributed.all_reduce(tensor)
+    return tensor
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's `value`, in rank order."""
+    if not is_distributed():
+        return [value]
+    values = [value] * distributed.get_world_size()
+    distributed.all_gather_object(values, value)
+    return values
+
+
+def total_gradients(parameters: Iterable[Tensor]) -> None:
+    """Sum the gradients in one message. A parameter that no rank used is left without one."""
+    if not is_distributed():
+        return
+    parameters = list(parameters)
+    used = parameters[0].new_tensor([parameter.grad is not None for parameter in parameters])
+    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
+    message = total(torch.cat([used, *(gradient.flatten() for gradient in gradients)]))
+    used, *sums = message.split([len(parameters), *(parameter.numel() for parameter in parameters)])
+    for parameter, users, gradient in zip(parameters, used.tolist(), sums, strict=True):
+        parameter.grad = gradient.view_as(parameter) if users else None

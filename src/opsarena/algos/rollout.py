@@ -1,0 +1,111 @@
+"""Collect decisions by playing, and deal them into minibatches."""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opsarena.algos.arena import Arena
+from opsarena.policies.actor import Actor
+from opsarena.policies.base import Inputs
+from opsarena.types import Bools, Floats, Ints, Observation, Step
+
+
+class Rollout(NamedTuple):
+    """The decisions as rows, and what followed as [steps, lanes, ...]; see `generalised_advantages`."""
+
+    inputs: Inputs
+    actions: Tensor  # [rows, 1, action_size]
+    log_probs: Tensor  # [rows, 1]
+    at: tuple[Ints, Ints]  # each row's step and lane
+    rewards: Floats  # the streams are the reward and then the costs that were asked for
+    values: Floats
+    acted: Bools
+    done: Bools
+    bootstraps: Floats
+
+
+@torch.no_grad()
+def collect(arena: Arena, steps: int | None, costs: Sequence[str] = ()) -> Rollout:
+    """Play for `steps`, restarting episodes as they end; with None, play the running episodes out."""
+    env, actor = arena.env, arena.actor
+    decisions, outcomes = [], []
+    for _ in count() if steps is None else range(steps):
+        observation = env.observe()
+        if not observation.active.any():
+            break
+        inputs, output = actor.think(observation)
+        actions = output.distribution.sample(1, arena.generator)
+        step = arena.step(actor.spread(actions[:, 0], observation.active))
+        values = actor.spread(output.values, observation.active)
+        bootstraps = _values(actor, env.observe(), step.truncated) if step.truncated.any() else 0 * values
+        done = np.repeat(step.done[:, None], actor.agents, axis=1)
+        decisions.append((inputs, actions, output.distribution.log_prob(actions)))
+        outcomes.append((_streams(step, costs), values, observation.active, done, bootstraps))
+        if steps is not None and step.done.any():
+            arena.restart()
+
+    last = env.observe()
+    all_inputs, all_actions, log_probs = zip(*decisions, strict=True)
+    rewards, all_values, acted, all_done, all_bootstraps = map(list, zip(*outcomes, strict=True))
+    rollout = Rollout(
+        inputs=Inputs.join(all_inputs),
+        actions=torch.cat(all_actions),
+        log_probs=torch.cat(log_probs),
+        at=np.nonzero(_by_lane(acted)),  # type: ignore[arg-type]
+        rewards=_by_lane(rewards),
+        values=_by_lane([*all_values, _values(actor, last, last.active)]),
+        acted=_by_lane([*acted, last.active]),
+        done=_by_lane(all_done),
+        bootstraps=_by_lane(all_bootstraps),
+    )
+    return _in_sequences(rollout) if actor.policy.memory_size else rollout
+
+
+def minibatches(inputs: Inputs, count: int, generator: torch.Generator) -> list[Tensor]:
+    """The rows of each of `count` random minibatches. Sequences stay whole, so one may be empty."""
+    sequence = inputs.first.cumsum(dim=0) - 1
+    dealt = torch.randperm(int(inputs.first.sum()), generator=generator).to(sequence.device) % count
+    return [(dealt[sequence] == hand).nonzero()[:, 0] for hand in range(count)]
+
+
+def _streams(step: Step, costs: Sequence[str]) -> Floats:
+    """[envs, agents, streams]. Each agent answers for the whole team's costs."""
+    streams = np.zeros((*step.illegal.shape, 1 + len(costs)), dtype=np.float32)
+    streams[..., 0] = step.rewards
+    for stream, name in enumerate(costs, start=1):
+        if name in step.costs:
+            streams[..., stream] = step.costs[name][:, None]
+    return streams
+
+
+def _values(actor: Actor, observation: Observation, who: Bools) -> Floats:
+    """The critic's values for `who`, and zero for the rest. Memory is not moved on."""
+    heads = actor.policy.blueprint.values
+    if not (heads and who.any()):
+        return np.zeros((*who.shape, heads), dtype=np.float32)
+    return actor.spread(actor.policy(actor.inputs(observation, who)).values, who)
+
+
+def _by_lane(steps: Sequence[np.ndarray]) -> np.ndarray:
+    """From a list of [envs, agents, ...] to [steps, lanes, ...]."""
+    envs, agents, *rest = steps[0].shape
+    return np.stack(steps).reshape(len(steps), envs * agents, *rest)
+
+
+def _in_sequences(rollout: Rollout) -> Rollout:
+    """Put each lane's rows together, and mark where an episode, or the rollout, begins."""
+    order = np.argsort(rollout.at[1], kind="stable")
+    steps, lanes = (index[order] for index in rollout.at)
+    episodes = (rollout.done.cumsum(axis=0) - rollout.done)[steps, lanes]
+    first = np.r_[True, (np.diff(lanes) != 0) | (np.diff(episodes) != 0)]
+    rows = torch.from_numpy(order).to(rollout.actions.device)
+    return rollout._replace(
+        inputs=rollout.inputs.take(rows)._replace(first=torch.from_numpy(first).to(rows.device)),
+        actions=rollout.actions[rows],
+        log_probs=rollout.log_probs[rows],
+        at=(steps, lanes),
+    )

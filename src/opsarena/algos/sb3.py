@@ -1,0 +1,195 @@
+"""sb3-contrib's own trainers, as a reference. They learn in our environments and hand over their weights."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from sb3_contrib import MaskablePPO, RecurrentPPO
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from opsarena.algos.arena import Arena
+from opsarena.algos.progress import Progress
+from opsarena.algos.schedule import scheduled
+from opsarena.algos.settings import SB3Settings
+from opsarena.envs.batch import BatchEnv
+from opsarena.policies.base import Policy
+from opsarena.policies.network import NetworkPolicy
+from opsarena.policies.towers import ACTIVATIONS
+
+UNBOUNDED = 1e6  # Stable-Baselines3 wants finite bounds; the environment clips to its own
+METRICS = {
+    "policy_gradient_loss": "policy_loss",
+    "value_loss": "value_loss",
+    "approx_kl": "kl",
+    "clip_fraction": "clipped",
+    "explained_variance": "explained_variance",
+    "learning_rate": "learning_rate",
+}
+
+
+class ArenaVecEnv(VecEnv):
+    """An arena as a `VecEnv`. Features and actions are scaled as `policy` scales them, so weights carry over."""
+
+    def __init__(self, arena: Arena, policy: NetworkPolicy, illegal_penalty: float) -> None:
+        self.arena, self.policy, self.illegal_penalty = arena, policy, illegal_penalty
+        self.seen: list[torch.Tensor] = []  # raw features, for the normaliser
+        layout = policy.layout
+        actions: spaces.Space = spaces.MultiDiscrete(list(layout.choices) or [1])
+        if layout.low:
+            actions = spaces.Box(-UNBOUNDED, UNBOUNDED, (len(layout.low),))
+        elif len(layout.choices) == 1:
+            actions = spaces.Discrete(layout.choices[0])
+        super().__init__(arena.env.size, spaces.Box(-np.inf, np.inf, (layout.features,)), actions)
+
+    def reset(self) -> np.ndarray:
+        self.arena.restart()
+        self.seen.append(self._features())
+        return self.policy.normalised(self.seen[-1]).cpu().numpy()
+
+    def step_async(self, actions: np.ndarray) -> None:
+        if self.policy.layout.low:
+            actions = self.policy.centre.cpu().numpy() + self.policy.half_range.cpu().numpy() * actions
+        self._actions = actions.reshape(self.num_envs, 1, -1)
+
+    def step_wait(self) -> Any:
+        step = self.arena.step(self._actions)
+        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        if step.truncated.any():
+            last = self.policy.normalised(self._features()).cpu().numpy()
+            for row in np.flatnonzero(step.truncated):
+                infos[row] = {"TimeLimit.truncated": True, "terminal_observation": last[row]}
+        rewards = (step.rewards - self.illegal_penalty * step.illegal)[:, 0].astype(np.float32)
+        return self.reset(), rewards, step.done, infos
+
+    def _features(self) -> torch.Tensor:
+        return torch.from_numpy(self.arena.env.observe().features[:, 0]).to(self.policy.device)
+
+    def env_method(self, method_name: str, *_: Any, **__: Any) -> Any:
+        assert method_name == "action_masks"
+        return self.arena.env.observe().mask[:, 0]
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        return [None] * self.num_envs  # asked for `render_mode`, and whether `action_masks` exists
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        raise AttributeError(attr_name)
+
+    def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
+        return [False] * self.num_envs
+
+    def close(self) -> None:
+        """The run owns the environments."""
+
+
+def build_trainer(settings: SB3Settings, env: ArenaVecEnv, progress: Progress, seed: int) -> Any:
+    network = env.policy.settings
+    architecture: dict[str, Any] = {
+        "net_arch": {"pi": network.hidden, "vf": network.hidden},
+        "activation_fn": ACTIVATIONS[network.activation],
+    }
+    trainer: Any = MaskablePPO
+    if settings.name == "sb3_recurrent":
+        trainer = RecurrentPPO
+        architecture |= {
+            "lstm_hidden_size": network.memory,
+            "log_std_init": float(np.log(network.initial_std)),
+        }
+    model = trainer(
+        "MlpLstmPolicy" if trainer is RecurrentPPO else "MlpPolicy",
+        VecNormalize(env, norm_obs=False, gamma=settings.gamma) if settings.normalise_rewards else env,
+        learning_rate=lambda _: scheduled(
+            settings.learning_rate, settings.learning_rate_schedule, progress.share
+        ),
+        clip_range=lambda _: scheduled(settings.clip, settings.clip_schedule, progress.share),
+        n_steps=settings.rollout_steps,
+        batch_size=max(2, -(-settings.envs * settings.rollout_steps // settings.minibatches)),
+        n_epochs=settings.epochs,
+        gamma=settings.gamma,
+        gae_lambda=settings.gae_lambda,
+        ent_coef=settings.entropy_bonus,
+        vf_coef=settings.value_weight,
+        max_grad_norm=settings.max_grad_norm,
+        target_kl=settings.target_kl,
+        policy_kwargs=architecture,
+        seed=seed % 2**32,
+        device=env.policy.device,
+    )
+    model.set_logger(Logger(folder=None, output_formats=[]))
+    return model
+
+
+@torch.no_grad()
+def export(source: Any, policy: NetworkPolicy) -> None:
+    """Copy a Stable-Baselines3 policy's weights into ours, which then computes the same function."""
+    extractor = source.mlp_extractor
+    for tower, lstm, body, head in [
+        (policy.actors[0], getattr(source, "lstm_actor", None), extractor.policy_net, source.action_net),
+        (policy.critics[0], getattr(source, "lstm_critic", None), extractor.value_net, source.value_net),
+    ]:
+        ours: Any = tower
+        weights = body.state_dict()
+        if lstm is not None:
+            ours.lstm.load_state_dict(lstm.state_dict())
+            ours = ours.mlp
+            # Ours also reads the features directly; theirs does not.
+            weights["0.weight"] = torch.nn.functional.pad(weights["0.weight"], (0, policy.layout.features))
+        ours.body.load_state_dict(weights)
+        ours.head.load_state_dict(head.state_dict())
+    if policy.layout.low:
+        policy.log_std.copy_(source.log_std)
+
+
+class _Iterations(BaseCallback):
+    """Closes an iteration when the next rollout starts, which is when its updates are done."""
+
+    def __init__(
+        self, settings: SB3Settings, env: ArenaVecEnv, progress: Progress, report: Callable[[], None]
+    ) -> None:
+        super().__init__()
+        self.settings, self.env, self.progress, self.report = settings, env, progress, report
+        self.started = time.perf_counter()
+
+    def _on_rollout_start(self) -> None:
+        model: Any = self.model
+        arena, policy, progress = self.env.arena, self.env.policy, self.progress
+        export(model.policy, policy)
+        if arena.steps:
+            if policy.normaliser is not None:
+                policy.normaliser.update(torch.cat(self.env.seen))
+                model._last_obs = policy.normalised(self.env.seen[-1]).cpu().numpy()
+            self.env.seen.clear()
+            progress.record(self.started, *arena.take_counts())
+            logged = self.logger.name_to_value
+            progress.metrics |= {
+                f"update/{ours}": float(logged[f"train/{theirs}"]) for theirs, ours in METRICS.items()
+            }
+        self.report()
+        arena.env.level = progress.level
+        model.ent_coef = scheduled(
+            self.settings.entropy_bonus, self.settings.entropy_schedule, progress.share
+        )
+        self.started = time.perf_counter()
+
+    def _on_step(self) -> bool:
+        return self.progress.share < 1
+
+
+def train_with_sb3(
+    settings: SB3Settings,
+    policy: Policy,
+    env: BatchEnv,
+    progress: Progress,
+    seed: int,
+    report: Callable[[], None],
+) -> None:
+    """Leaves the trained weights in `policy`. `report` is called before the first iteration and after each."""
+    assert isinstance(policy, NetworkPolicy)
+    env.level = progress.level
+    vec_env = ArenaVecEnv(Arena(env, policy, seed), policy, settings.illegal_penalty)
+    trainer = build_trainer(settings, vec_env, progress, seed)
+    trainer.learn(2**62, callback=_Iterations(settings, vec_env, progress, report), log_interval=None)

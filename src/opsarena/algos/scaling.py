@@ -1,0 +1,45 @@
+"""Reward normalisation."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from opsarena.algos import ranks
+from opsarena.policies.moments import Moments
+from opsarena.types import Bools, Floats
+
+
+class ReturnScaler(nn.Module):
+    """Divides each stream of rewards by the standard deviation of its discounted running sum.
+
+    The mean is left alone, since shifting rewards changes what ending an episode is worth.
+    """
+
+    def __init__(self, lanes: int, streams: int, gamma: float) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.moments = Moments(streams)
+        self.running = np.zeros((lanes, streams), dtype=np.float32)
+
+    def forward(self, rewards: Floats, done: Bools) -> Floats:
+        """[steps, lanes, streams], in both cases; `done` is [steps, lanes]."""
+        sums = np.empty_like(rewards)
+        for step in range(len(rewards)):
+            sums[step] = self.gamma * self.running + rewards[step]
+            self.running = sums[step] * ~done[step, :, None]
+        self.moments.update(torch.from_numpy(sums).flatten(0, 1).to(self.moments.mean.device), ranks.total)
+        # Returns that never vary would otherwise be blown up without limit.
+        floor = 0.01 * self.moments.mean.abs()
+        return rewards / torch.maximum(self.moments.std, floor).cpu().numpy()
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "running": self.running,
+            "moments": {key: value.cpu() for key, value in self.state_dict().items()},
+        }
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.running = snapshot["running"]
+        self.load_state_dict(snapshot["moments"])

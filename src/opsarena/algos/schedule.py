@@ -1,0 +1,23 @@
+"""How long training lasts, and how values change over it."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Training ends when either limit is reached."""
+
+    total_steps: int | None = None
+    max_minutes: float | None = None
+
+    def progress(self, steps: int, seconds: float) -> float:
+        """From 0 to 1."""
+        by_steps = steps / self.total_steps if self.total_steps else 0.0
+        by_time = seconds / 60 / self.max_minutes if self.max_minutes else 0.0
+        return min(1.0, max(by_steps, by_time))
+
+
+def scheduled(start: float, schedule: str, progress: float) -> float:
+    shares = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return start * shares[schedule]

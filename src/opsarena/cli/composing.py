@@ -1,0 +1,96 @@
+"""Hydra's side of the config: the schemas, the defaults that suit a run, and readable errors."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from opsarena.algos.settings import GRPOSettings, LagrangianSettings, PPOSettings, SB3Settings
+from opsarena.envs.settings import ForeignSettings, SimulatorSettings
+from opsarena.errors import UsageError, unknown
+from opsarena.evaluation.settings import EvalSettings
+from opsarena.policies.settings import LanguageSettings, NetworkSettings
+from opsarena.training.config import LoggerSettings, RunConfig, TrainerSettings
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries `conf` inside the package; a checkout has it at the top.
+CONF = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf")
+
+SCHEMAS: dict[str, dict[str, type]] = {
+    "env": {"simulator": SimulatorSettings, "foreign": ForeignSettings},
+    "algo": {"ppo": PPOSettings, "ppo_lag": LagrangianSettings, "grpo": GRPOSettings, "sb3": SB3Settings},
+    "model": {"network": NetworkSettings, "language": LanguageSettings},
+    "trainer": {"trainer": TrainerSettings},
+    "logger": {"logger": LoggerSettings},
+    "eval": {"eval": EvalSettings},
+}
+_OPEN_KEY = re.compile(r"(env\.kwargs|env\.scenario|algo\.cost_limits|eval\.baselines)\.")
+
+
+def _suit(choices: Any, *, _root_: DictConfig) -> Any:
+    """`${suit:{simulator: A, foreign: B, language: C}}` is the value for this kind of run.
+
+    A language model takes its own entry if there is one, and otherwise that of its environment.
+    """
+    if _root_.model.kind == "language" and "language" in choices:
+        return choices["language"]
+    return choices["foreign" if "id" in _root_.env.keys() else "simulator"]  # noqa: SIM118
+
+
+OmegaConf.register_new_resolver("suit", _suit, replace=True)
+OmegaConf.register_new_resolver("either", lambda value, fallback: value or fallback, replace=True)
+ConfigStore.instance().store("run", RunConfig, group="schema", package="_global_")
+for _schemas in SCHEMAS.values():
+    for _name, _schema in _schemas.items():
+        ConfigStore.instance().store(_name, _schema, group="schema")
+
+
+def with_open_keys(arguments: Sequence[str]) -> list[str]:
+    """Let keys that the user names, such as a cost or a baseline, be set with or without Hydra's `+`."""
+    return [f"++{word.lstrip('+')}" if _OPEN_KEY.match(word.lstrip("+")) else word for word in arguments]
+
+
+def resolved(config: DictConfig) -> dict[str, Any]:
+    return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+
+
+def composed(arguments: Sequence[str]) -> dict[str, Any]:
+    """The training config for these overrides, as plain data."""
+    with readable_errors(), initialize_config_dir(CONF, version_base="1.3"):
+        return resolved(compose("train", with_open_keys(arguments)))
+
+
+@contextmanager
+def readable_errors() -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        raise unknown(group or "config", name, error.options or []) from error
+    except MissingMandatoryValue as error:
+        raise UsageError(f"{error.full_key} needs a value: pass {error.full_key}=...") from error
+    except (HydraException, OmegaConfBaseException) as error:
+        raise _explained(error) from error
+
+
+def _explained(error: BaseException) -> UsageError:
+    cause = error.__cause__ or error.__context__ or error
+    text = str(error)
+    if match := re.match(r"Could not override '(.+?)'", text):
+        section, _, _ = match[1].rpartition(".")
+        kind = getattr(cause, "object_type", None)
+        keys = [
+            *getattr(kind, "__dataclass_fields__", ()),
+            *([] if section else ["experiment", "debug", "resume"]),
+        ]
+        return unknown("key", match[1], [f"{section}.{key}".lstrip(".") for key in keys])
+    if isinstance(cause, OmegaConfBaseException):
+        return UsageError(f"{cause.full_key}: {str(cause).splitlines()[0]}")
+    return UsageError(" ".join(text.splitlines()[:2]))

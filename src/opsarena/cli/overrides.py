@@ -1,0 +1,48 @@
+"""Change a saved config from the command line. Hydra parses the words, and never sees the saved data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from opsarena.cli.composing import readable_errors
+from opsarena.errors import UsageError, unknown
+
+OPEN_SECTIONS = ("kwargs", "scenario", "cost_limits", "baselines")
+
+
+def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
+    with readable_errors():
+        overrides = OverridesParser.create().parse_overrides(list(arguments))
+    values = {}
+    for override in overrides:
+        if override.is_sweep_override() or override.is_delete():
+            raise UsageError(f"'{override.input_line}': give one value here. A list is written [A,B].")
+        values[override.key_or_group] = _plain(override.value())
+    return values
+
+
+def apply_overrides(data: dict[str, Any], overrides: dict[str, Any]) -> None:
+    for key, value in overrides.items():
+        *path, last = key.split(".")
+        section: Any = data
+        for name in path:
+            section = section.get(name) if isinstance(section, dict) else None
+        if not isinstance(section, dict):
+            raise unknown("key", key, data)
+        if last not in section and not set(path) & set(OPEN_SECTIONS):
+            raise unknown("key", key, [".".join([*path, name]) for name in section])
+        section[last] = value
+
+
+def take_trust(overrides: dict[str, Any]) -> bool:
+    trust = overrides.pop("trust_code", False)
+    if not isinstance(trust, bool):
+        raise UsageError(f"trust_code={trust}: give true or false.")
+    return trust
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list) else getattr(value, "text", value)

@@ -1,0 +1,45 @@
+"""From settings to a batch of environments."""
+
+from dataclasses import asdict, replace
+
+from opsarena.envs.batch import BatchEnv
+from opsarena.envs.curriculum import Curriculum
+from opsarena.envs.foreign.batch import ForeignBatch
+from opsarena.envs.foreign.text import SpacesText
+from opsarena.envs.registry import simulator_class
+from opsarena.envs.settings import EnvSettings, ForeignSettings
+from opsarena.envs.simulator import Simulator
+from opsarena.envs.spaces import Spaces
+from opsarena.files import read_yaml
+from opsarena.types import TextView
+
+
+def make_env(settings: EnvSettings, size: int) -> BatchEnv:
+    if isinstance(settings, ForeignSettings):
+        return ForeignBatch(settings, size)
+    return simulator_class(settings.name)(settings.task, size, settings.scenario)
+
+
+def make_curriculum(settings: EnvSettings, env: BatchEnv) -> Curriculum | None:
+    if isinstance(settings, ForeignSettings) or not settings.curriculum.enabled:
+        return None
+    assert isinstance(env, Simulator)
+    changes = {key: value for key, value in asdict(settings.curriculum).items() if value is not None}
+    del changes["enabled"]
+    return replace(env.curriculum(), **changes)
+
+
+def make_text_view(settings: EnvSettings, spaces: Spaces) -> TextView:
+    """Needs no foreign environment, so a saved policy can do without the user's code."""
+    if isinstance(settings, ForeignSettings):
+        return SpacesText(spaces, settings.description or f"You are playing {settings.id}.")
+    return simulator_class(settings.name)(settings.task, 1, settings.scenario).text_view()
+
+
+def with_scenario_read(settings: EnvSettings) -> EnvSettings:
+    """Move the scenario file's figures into the settings, so that the run no longer needs the file."""
+    if isinstance(settings, ForeignSettings) or settings.scenario_file is None:
+        return settings
+    return replace(
+        settings, scenario=read_yaml(settings.scenario_file) | settings.scenario, scenario_file=None
+    )

@@ -1,0 +1,168 @@
+"""A batch of foreign environments. Their state is opaque, so it is restored by replaying the episode."""
+
+import logging
+from copy import copy
+from typing import Any, Self
+
+import numpy as np
+
+from opsarena.envs.batch import BatchEnv
+from opsarena.envs.foreign.game import Frame
+from opsarena.envs.foreign.workers import Games, Order, Workers, open_game
+from opsarena.envs.settings import ForeignSettings
+from opsarena.errors import UsageError
+from opsarena.types import Bools, Floats, Ints, Observation, Step
+
+log = logging.getLogger(__name__)
+
+# Where nobody has set a limit, a greedy policy that walks into a wall would be evaluated for ever.
+DEFAULT_TIME_LIMIT = 10_000
+
+
+class NotReplayable(UsageError):
+    """The same seed and actions gave another episode."""
+
+
+class ForeignBatch(BatchEnv):
+    def __init__(self, settings: ForeignSettings, size: int) -> None:
+        self.settings = settings
+        sample = open_game(settings)
+        sample.close()
+        self.spaces = sample.spaces
+        self._time_limit = settings.max_episode_steps or sample.time_limit or DEFAULT_TIME_LIMIT
+        self._warn_of_limit = not (settings.max_episode_steps or sample.time_limit)
+        if settings.noop_action is not None:
+            self.noop = self._encoded_noop(settings.noop_action)
+        self._games = Workers(settings) if settings.workers else Games(settings)
+        self._fork_games: Games | Workers | None = None
+        self._clear(size)
+
+    def _clear(self, size: int) -> None:
+        self.size = size
+        team = (size, len(self.layout.agents))
+        self._features = np.zeros((*team, self.layout.features), dtype=np.float32)
+        self._mask = np.ones((*team, self.layout.mask_size), dtype=np.bool_)
+        self._active = np.zeros(team, dtype=np.bool_)
+        self._scores = np.full(size, np.nan)
+        self._seeds = np.zeros(size, dtype=np.int64)
+        self._histories: list[list[Floats]] = [[] for _ in range(size)]
+        self._observation = None
+
+    def _encoded_noop(self, action: Any) -> Floats:
+        problem = UsageError(f"env.noop_action={action!r} is not in {self.spaces.codecs[0].action_space}.")
+        try:
+            flat = self.spaces.encode(0, action)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise problem from error
+        amounts = flat[len(self.layout.choices) :]
+        within = (amounts >= self.layout.low).all() and (amounts <= self.layout.high).all()
+        if not (within and self._allowed(flat, np.ones(self.layout.mask_size, dtype=np.bool_))):
+            raise problem
+        return flat
+
+    def _reset(self, rows: Ints, seeds: Ints) -> None:
+        self._replay(rows, seeds, [[] for _ in rows])
+
+    def _observe(self) -> Observation:
+        return Observation(self._features.copy(), self._mask.copy(), self._active.copy())
+
+    def _step(self, actions: Floats, illegal: Bools) -> Step:
+        rows = np.flatnonzero(self._active.any(axis=1))
+        step = Step(
+            reward_parts=np.zeros((*illegal.shape, 1)),
+            costs={},
+            done=np.zeros(self.size, dtype=np.bool_),
+            truncated=np.zeros_like(illegal),
+            illegal=illegal,
+        )
+        if not len(rows):
+            return step
+        orders = [Order(row, None, [actions[row]]) for row in rows.tolist()]
+        for order in orders:
+            self._histories[order.row] += order.actions
+        frames = self._run(rows, orders)
+        step.reward_parts[rows, :, 0] = [frame.rewards for frame in frames]
+        step.truncated[rows] = [frame.truncated for frame in frames]
+        for row, frame in zip(rows.tolist(), frames, strict=True):
+            for name, cost in frame.costs.items():
+                step.costs.setdefault(name, np.zeros(self.size))[row] = cost
+            if len(self._histories[row]) >= self._time_limit and any(frame.active):
+                self._cut_short(row, step)
+        step.done[rows] = ~self._active[rows].any(axis=1)
+        step.truncated[~step.done] = False
+        self._require(np.isfinite(step.reward_parts).all(axis=(1, 2)), "a reward that is NaN or infinite")
+        for name, costs in step.costs.items():
+            self._require(np.isfinite(costs), f"a cost '{name}' that is NaN or infinite")
+        return step
+
+    def _cut_short(self, row: int, step: Step) -> None:
+        step.truncated[row] |= self._active[row]
+        self._active[row] = False
+        if self._warn_of_limit:
+            self._warn_of_limit = False
+            log.warning(
+                "An episode was cut at %d steps. Set env.max_episode_steps to change that.", self._time_limit
+            )
+
+    def _run(self, rows: Ints, orders: list[Order]) -> list[Frame]:
+        frames = self._games.run(orders)
+        self._features[rows] = [frame.features for frame in frames]
+        self._mask[rows] = [frame.mask for frame in frames]
+        self._active[rows] = [frame.active for frame in frames]
+        self._scores[rows] = [np.nan if frame.score is None else frame.score for frame in frames]
+        self._require(np.isfinite(self._features).all(axis=(1, 2)), "an observation that is NaN or infinite")
+        for field in self.layout.fields:
+            stuck = self._active & ~self._mask[..., field].any(axis=-1)
+            self._require(~stuck.any(axis=1), "an action mask that allows nothing")
+        return frames
+
+    def _require(self, sound: Bools, fault: str) -> None:
+        if not sound.all():
+            row = int(sound.argmin())
+            where = f"step {len(self._histories[row])} of the episode with seed {self._seeds[row]}"
+            raise UsageError(f"{self.settings.id} gave {fault} at {where}. Fix that in the environment.")
+
+    def _replay(self, rows: Ints, seeds: Ints, histories: list[list[Floats]]) -> None:
+        orders = list(map(Order, rows.tolist(), seeds.tolist(), histories))
+        self._seeds[rows] = seeds
+        for order in orders:
+            self._histories[order.row] = list(order.actions)
+        self._run(rows, orders)
+
+    def _restore(self, seeds: Ints, histories: list[list[Floats]], features: Floats, active: Bools) -> None:
+        self._replay(np.arange(self.size), seeds, histories)
+        self._active &= active
+        self._observation = None
+        if not np.array_equal(self._features, features):
+            raise NotReplayable(
+                f"{self.settings.id} gave another episode for the same seed and actions, so it cannot be "
+                "forked. Draw all its randomness from the seed given to reset(), or use algo.groups=episode."
+            )
+
+    def grade(self, rows: Ints) -> dict[str, Floats]:
+        return {} if np.isnan(self._scores[rows]).all() else {"score": self._scores[rows]}
+
+    def fork(self, rows: Ints) -> Self:
+        if self._fork_games is None:
+            self._fork_games = type(self._games)(self.settings)
+        fork = copy(self)
+        fork._games, fork._fork_games = self._fork_games, None
+        fork._clear(len(rows))
+        histories = [self._histories[row] for row in rows]
+        fork._restore(self._seeds[rows], histories, self._features[rows], self._active[rows])
+        return fork
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "seeds": self._seeds.copy(),
+            "histories": [np.array(history, dtype=np.float32) for history in self._histories],
+            "features": self._features.copy(),
+            "active": self._active.copy(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._restore(state["seeds"], list(map(list, state["histories"])), state["features"], state["active"])
+
+    def close(self) -> None:
+        for games in filter(None, (self._games, self._fork_games)):
+            games.close()

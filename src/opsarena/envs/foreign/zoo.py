@@ -1,0 +1,131 @@
+"""PettingZoo's parallel and turn-based environments as games."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from pettingzoo import ParallelEnv
+
+from opsarena.envs.foreign.game import Frame, Game, costs_in, wrapped
+from opsarena.envs.settings import ForeignSettings
+from opsarena.envs.spaces import Codec, Spaces
+from opsarena.errors import UsageError
+from opsarena.imports import user_module, user_object
+from opsarena.types import Floats
+
+
+def open_zoo_game(settings: ForeignSettings) -> Game:
+    """`id` is a module with `parallel_env` or else `env`, or `module:callable`."""
+    if ":" in settings.id:
+        creator = user_object(settings.id)
+    else:
+        module = user_module(settings.id)
+        creator = getattr(module, "parallel_env", None) or getattr(module, "env", None)
+        if not callable(creator):
+            raise UsageError(
+                f"env.id={settings.id} has no env() or parallel_env(). Name one as module:callable."
+            )
+    try:
+        env = creator(**settings.kwargs)
+    except TypeError as error:
+        raise UsageError(f"Cannot make env.id={settings.id}: {error}") from error
+    env = wrapped(env, settings)
+    return ParallelGame(env) if isinstance(env, ParallelEnv) else TurnGame(env)
+
+
+class ZooGame:
+    """Remembers each agent's last observation, which stands while it waits and after it has left."""
+
+    time_limit: int | None = None
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.agents = list(env.possible_agents)
+        self.spaces = Spaces(
+            {str(name): Codec(env.observation_space(name), env.action_space(name)) for name in self.agents}
+        )
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _forget(self) -> None:
+        layout = self.spaces.layout
+        self._features: list[Floats] = [np.zeros(layout.features, dtype=np.float32) for _ in self.agents]
+        self._masks = [self.spaces.mask(index, None) for index in range(len(self.agents))]
+        self._truncated = [False] * len(self.agents)
+
+    def _see(self, name: Any, observation: Any, info: Mapping[str, Any]) -> None:
+        index, spaces = self.agents.index(name), self.spaces
+        self._features[index] = spaces.features(index, observation)
+        self._masks[index] = spaces.mask(index, spaces.offered_mask(index, observation, info))
+
+    def _frame(
+        self, acting: list[Any], rewards: Mapping[Any, float], infos: list[Mapping[str, Any]]
+    ) -> Frame:
+        """The team's cost is the sum of its agents', and its score their mean."""
+        costs: dict[str, float] = {}
+        for info in infos:
+            for name, cost in costs_in(info).items():
+                costs[name] = costs.get(name, 0.0) + cost
+        scores = [info["score"] for info in infos if "score" in info]
+        return Frame(
+            features=list(self._features),
+            mask=list(self._masks),
+            active=[name in acting for name in self.agents],
+            rewards=[float(rewards.get(name, 0.0)) for name in self.agents],
+            truncated=list(self._truncated),
+            costs=costs,
+            score=float(np.mean(scores)) if scores else None,
+        )
+
+
+class ParallelGame(ZooGame):
+    def reset(self, seed: int) -> Frame:
+        self._forget()
+        observations, infos = self.env.reset(seed=seed)
+        return self._after(observations, {}, infos)
+
+    def step(self, actions: Floats) -> Frame:
+        moves = {
+            name: self.spaces.decode(index, actions[index])
+            for index, name in enumerate(self.agents)
+            if name in self.env.agents
+        }
+        observations, rewards, terminated, truncated, infos = self.env.step(moves)
+        for name in moves:
+            self._truncated[self.agents.index(name)] = bool(truncated[name] and not terminated[name])
+        return self._after(observations, rewards, infos)
+
+    def _after(self, observations: Mapping[Any, Any], rewards: Mapping[Any, float], infos: Any) -> Frame:
+        present = [name for name in self.agents if name in observations]
+        for name in present:
+            self._see(name, observations[name], infos.get(name, {}))
+        return self._frame(self.env.agents, rewards, [infos.get(name, {}) for name in present])
+
+
+class TurnGame(ZooGame):
+    """A step is one agent's move."""
+
+    def reset(self, seed: int) -> Frame:
+        self._forget()
+        self.env.reset(seed=seed)
+        return self._next_turn({}, [])
+
+    def step(self, actions: Floats) -> Frame:
+        mover = self.env.agent_selection
+        index = self.agents.index(mover)
+        self.env.step(self.spaces.decode(index, actions[index]))
+        return self._next_turn(dict(self.env.rewards), [self.env.infos.get(mover, {})])
+
+    def _next_turn(self, rewards: Mapping[Any, float], infos: list[Mapping[str, Any]]) -> Frame:
+        """See out the agents that have finished, up to the next one that must move."""
+        while self.env.agents:
+            name = self.env.agent_selection
+            observation, _, terminated, truncated, info = self.env.last()
+            if observation is not None:
+                self._see(name, observation, info)
+            if not (terminated or truncated):
+                return self._frame([name], rewards, infos)
+            self._truncated[self.agents.index(name)] = not terminated
+            self.env.step(None)
+        return self._frame([], rewards, infos)

@@ -1,0 +1,20 @@
+"""Limits on the episode totals of costs."""
+
+from collections.abc import Mapping
+
+from opsarena.envs.batch import BatchEnv
+from opsarena.envs.simulator import Simulator
+from opsarena.errors import unknown
+
+
+def limits_of(env: BatchEnv, given: Mapping[str, float | None]) -> dict[str, float]:
+    """The environment's own limits, changed by those `given`; None lifts one."""
+    for name in given:
+        if isinstance(env, Simulator) and name not in env.costs:
+            raise unknown("cost", name, env.costs)
+    return {name: limit for name, limit in {**env.cost_limits, **given}.items() if limit is not None}
+
+
+def excess(cost: float, limit: float) -> float:
+    """By how much a cost is over its limit, as a share of it; as an amount, if the limit is zero."""
+    return (cost - limit) / (abs(limit) or 1.0)

@@ -1,0 +1,42 @@
+"""The `env` section of a config."""
+
+from dataclasses import field
+from typing import Annotated, Any
+
+from opsarena.settings import Count, Natural, Share, one_of, settings
+
+
+@settings
+class CurriculumSettings:
+    """What is left as None keeps the simulator's own value."""
+
+    enabled: bool = True
+    metric: str | None = None
+    promote_at: float | None = None
+    demote_below: float | None = None
+    window: Count | None = None
+    deadlines: list[Share] | None = None
+
+
+@settings
+class SimulatorSettings:
+    name: str
+    task: str
+    scenario: dict[str, Any] = field(default_factory=dict)  # figures that replace the task's
+    scenario_file: str | None = None  # more of them, in YAML
+    curriculum: CurriculumSettings = field(default_factory=CurriculumSettings)
+
+
+@settings
+class ForeignSettings:
+    name: Annotated[str, one_of("gym", "pettingzoo")] = "gym"
+    id: str
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    wrappers: list[Any] = field(default_factory=list)  # "module:Class", or {"module:Class": {arguments}}
+    noop_action: Any = None
+    max_episode_steps: Count | None = None
+    workers: Natural = 0  # subprocesses; 0 steps the environments in this process
+    description: str | None = None  # the task, in words, for a language model
+
+
+EnvSettings = SimulatorSettings | ForeignSettings

@@ -1,0 +1,67 @@
+"""Spaces as plain JSON, so that a saved policy needs neither pickle nor its environment."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+
+from opsarena.envs.spaces import Codec, Spaces
+from opsarena.types import Entities
+
+
+def spaces_to_json(spaces: Spaces) -> dict[str, Any]:
+    agents = {
+        name: {"observation": _write(codec.observation_space), "action": _write(codec.action_space)}
+        for name, codec in zip(spaces.layout.agents, spaces.codecs, strict=True)
+    }
+    return {"agents": agents, "entities": spaces.layout.entities and asdict(spaces.layout.entities)}
+
+
+def spaces_from_json(data: dict[str, Any]) -> Spaces:
+    codecs = {
+        name: Codec(_read(own["observation"]), _read(own["action"])) for name, own in data["agents"].items()
+    }
+    entities = data["entities"]
+    return Spaces(codecs, entities and Entities(**{**entities, "choices": tuple(entities["choices"])}))
+
+
+def _write(space: Space) -> dict[str, Any]:
+    match space:
+        case Dict():
+            return {"type": "Dict", "spaces": [[key, _write(part)] for key, part in space.items()]}
+        case Tuple():
+            return {"type": "Tuple", "spaces": [_write(part) for part in space]}
+        case Discrete():
+            return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+        case MultiDiscrete():
+            return {"type": "MultiDiscrete", "n": space.nvec.tolist(), "start": space.start.tolist()}
+        case MultiBinary():
+            return {"type": "MultiBinary", "shape": space.shape}
+    assert isinstance(space, Box)
+    bounds = {"low": _write_bound(space.low), "high": _write_bound(space.high)}
+    return {"type": "Box", "shape": space.shape, "dtype": space.dtype.name, **bounds}
+
+
+def _write_bound(bound: np.ndarray) -> list[str]:
+    """As text, since JSON has no infinity; one value where all are the same."""
+    values = bound.ravel().astype(np.uint8 if bound.dtype == np.bool_ else bound.dtype)
+    return [str(value) for value in (values[:1] if (values == values[:1]).all() else values).tolist()]
+
+
+def _read(data: dict[str, Any]) -> Space:
+    match data["type"]:
+        case "Dict":
+            return Dict([(key, _read(part)) for key, part in data["spaces"]])
+        case "Tuple":
+            return Tuple([_read(part) for part in data["spaces"]])
+        case "Discrete":
+            return Discrete(data["n"], start=data["start"])
+        case "MultiDiscrete":
+            return MultiDiscrete(data["n"], start=data["start"])
+        case "MultiBinary":
+            return MultiBinary(data["shape"])
+    dtype = np.dtype(data["dtype"])
+    number = float if dtype.kind == "f" else int
+    low, high = (np.array(list(map(number, data[end])), dtype=dtype) for end in ("low", "high"))
+    return Box(np.resize(low, data["shape"]), np.resize(high, data["shape"]), dtype=dtype.type)

@@ -1,0 +1,68 @@
+"""The baselines in a table, the user's own among them."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+
+from opsarena.envs.baselines import baselines_of
+from opsarena.envs.batch import BatchEnv, Player
+from opsarena.envs.simulator import Simulator
+from opsarena.envs.spaces import MASK_KEY
+from opsarena.errors import UsageError
+from opsarena.evaluation.settings import EvalSettings
+from opsarena.imports import user_object
+from opsarena.types import Floats, Observation, Rule
+
+RESERVED = ("trained", "untrained", "planner", "oracle")
+OFFERED = ("mask", "info", "agent")
+
+
+def table_baselines(env: BatchEnv, settings: EvalSettings) -> dict[str, Player]:
+    players = baselines_of(env)
+    if settings.planner:
+        if not isinstance(env, Simulator):
+            raise UsageError("eval.planner needs one of the simulators. Set eval.planner=false.")
+        players[env.planner.name] = env.planner
+    for name, reference in settings.baselines.items():
+        if name in players or name in RESERVED:
+            raise UsageError(f"eval.baselines.{name}: that name is taken. Choose another.")
+        players[name] = user_player(reference)
+    return players
+
+
+def user_player(reference: str) -> Player:
+    """`function(observation) -> action`, in the environment's own spaces.
+
+    It is also given whichever of `mask`, `info` and `agent` it has parameters for.
+    """
+    function = user_object(reference)
+    try:
+        signature = inspect.signature(function)
+        wanted = [name for name in list(signature.parameters)[1:] if name in OFFERED]
+        signature.bind(None, **dict.fromkeys(wanted))
+    except TypeError as error:
+        raise UsageError(
+            f"{reference} must be a function of the observation and, if it likes, of mask, info or agent: {error}."
+        ) from error
+
+    def player(env: BatchEnv, rng: np.random.Generator) -> Rule:
+        def rule(observation: Observation) -> Floats:
+            actions = np.zeros((*observation.active.shape, env.layout.action_size), dtype=np.float32)
+            for row, agent in zip(*np.nonzero(observation.active), strict=True):
+                seen, mask = env.spaces.native(
+                    agent, observation.features[row, agent], observation.mask[row, agent]
+                )
+                offered: dict[str, Any] = {
+                    "mask": mask,
+                    "info": {MASK_KEY: mask},
+                    "agent": env.layout.agents[agent],
+                }
+                actions[row, agent] = env.spaces.encode(
+                    agent, function(seen, **{key: offered[key] for key in wanted})
+                )
+            return actions
+
+        return rule
+
+    return player

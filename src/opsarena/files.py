@@ -1,0 +1,106 @@
+"""Read the files that users write, and write ours so that a crash never leaves half of one."""
+
+import codecs
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from opsarena.errors import UsageError
+
+LARGEST_TEXT = 32 * 2**20  # bytes
+LARGEST_YAML = 2**20  # characters
+DEEPEST_YAML = 16
+MOST_YAML_VALUES = 100_000  # after aliases are expanded
+
+
+def read_text(path: str | Path) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark; any line ending."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(LARGEST_TEXT + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(data) > LARGEST_TEXT:
+        raise UsageError(f"{path} is larger than the limit of {LARGEST_TEXT // 2**20} MB.")
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """YAML's parser lets a repeated key win silently."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"'{key.value}' is repeated", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: str | Path) -> dict[str, Any]:
+    """A mapping of plain data."""
+    text = read_text(path)
+    if len(text) > LARGEST_YAML:
+        raise UsageError(f"{path} is larger than the limit of 1 MB for YAML.")
+    too_deep = UsageError(f"{path} is nested more than {DEEPEST_YAML} deep.")
+    try:
+        data = yaml.load(text, _StrictLoader)
+    except RecursionError:
+        raise too_deep from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{path}{line}: {error.problem}.") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise UsageError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from error
+    if not isinstance(data, dict):
+        raise UsageError(f"{path} must hold 'name: value' lines.")
+    layer, values = [data], 0
+    for _ in range(DEEPEST_YAML + 1):
+        holders = [item for item in layer if isinstance(item, dict | list)]
+        values += sum(map(len, holders))
+        if values > MOST_YAML_VALUES:
+            raise UsageError(f"{path} holds more than {MOST_YAML_VALUES:,} values.")
+        layer = [child for item in holders for child in (item.values() if isinstance(item, dict) else item)]
+    if layer:
+        raise too_deep
+    return data
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft beside `path`. Once the file or folder there is written, it takes `path`'s place."""
+    draft, old = path.with_name(f".{path.name}.draft"), path.with_name(f".{path.name}.old")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _remove(draft)
+    try:
+        yield draft
+        for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
+            with file.open("rb+") as written:
+                os.fsync(written.fileno())
+        if path.is_dir():  # a rename cannot replace a folder
+            _remove(old)
+            path.rename(old)
+        draft.replace(path)
+        _remove(old)
+    finally:
+        _remove(draft)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)

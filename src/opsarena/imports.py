@@ -1,0 +1,33 @@
+"""Import code that a user has named."""
+
+import sys
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from opsarena.errors import UsageError, unknown
+
+
+def user_module(name: str) -> ModuleType:
+    """From the working folder or `PYTHONPATH`."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"Cannot import '{name}': there is no module '{error.name}'. "
+            "Install it, or put it in the working folder or on PYTHONPATH."
+        ) from error
+
+
+def user_object(reference: str) -> Any:
+    """The object that `module:name` refers to."""
+    module_name, _, name = reference.partition(":")
+    if not (module_name and name):
+        raise UsageError(f"'{reference}' must have the form module:name.")
+    module = user_module(module_name)
+    if not hasattr(module, name):
+        raise unknown(f"name in {module_name}:", name, [key for key in vars(module) if key[0] != "_"])
+    return getattr(module, name)

@@ -1,0 +1,88 @@
+"""A policy acting in a batch of environments, with each agent's memory."""
+
+from copy import copy
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opsarena.envs.batch import BatchEnv, Player
+from opsarena.policies.base import Inputs, Output, Policy
+from opsarena.types import Bools, Floats, Ints, Observation, Rule
+
+
+class Actor:
+    """A lane is one agent's place in one environment: `env * agents + agent`."""
+
+    def __init__(self, policy: Policy, envs: int, generator: torch.Generator, greedy: bool = False) -> None:
+        self.policy = policy
+        self.generator = generator
+        self.greedy = greedy
+        self.agents = len(policy.layout.agents)
+        self.memory = torch.zeros(envs * self.agents, policy.memory_size, device=policy.device)
+
+    def inputs(self, observation: Observation, who: Bools) -> Inputs:
+        """A row for each lane that is set in `who` [envs, agents]."""
+        device = self.memory.device
+        envs, agents = np.nonzero(who)
+        features, mask = (array.reshape(who.size, array.shape[-1]) for array in observation[:2])
+        memory = self.memory
+        if len(envs) < who.size:
+            lanes = np.flatnonzero(who)
+            features, mask, memory = features[lanes], mask[lanes], memory[lanes]
+        team = observation.features.reshape(len(who), -1)[envs] if self.policy.sees_team else features[:, :0]
+        return Inputs(
+            features=torch.from_numpy(features).to(device),
+            mask=torch.from_numpy(mask).to(device),
+            agent=torch.from_numpy(agents.copy()).to(device),
+            team=torch.from_numpy(team).to(device),
+            memory=memory,
+            first=torch.ones(len(envs), dtype=torch.bool, device=device),
+        )
+
+    def think(self, observation: Observation) -> tuple[Inputs, Output]:
+        """Run the policy for the active agents, and move their memory on."""
+        inputs = self.inputs(observation, observation.active)
+        output = self.policy(inputs)
+        if self.policy.memory_size:
+            self._remember(np.flatnonzero(observation.active), output.memory.detach())
+        return inputs, output
+
+    def spread(self, chosen: Tensor, active: Bools) -> Floats:
+        """From [rows, action_size], for the active agents, to [envs, agents, action_size]."""
+        actions = np.zeros((*active.shape, chosen.shape[-1]), dtype=np.float32)
+        actions[active] = chosen.cpu().numpy()
+        return actions
+
+    @torch.no_grad()
+    def __call__(self, observation: Observation) -> Floats:
+        if not observation.active.any():
+            return self.spread(torch.zeros(0, self.policy.layout.action_size), observation.active)
+        distribution = self.think(observation)[1].distribution
+        chosen = distribution.mode() if self.greedy else distribution.sample(1, self.generator)
+        return self.spread(chosen[:, 0], observation.active)
+
+    def forget(self, envs: Ints) -> None:
+        if self.policy.memory_size:
+            self._remember(self._lanes(envs), self.memory.new_zeros(()))
+
+    def fork(self, envs: Ints) -> Self:
+        fork = copy(self)
+        fork.memory = self.memory[self._lanes(envs)]
+        return fork
+
+    def _lanes(self, envs: Ints) -> Ints:
+        return (envs[:, None] * self.agents + np.arange(self.agents)).ravel()
+
+    def _remember(self, lanes: Ints, memory: Tensor) -> None:
+        """Not in place: rollouts keep the old memory."""
+        self.memory = self.memory.index_put((torch.from_numpy(lanes).to(self.memory.device),), memory)
+
+
+def as_player(policy: Policy, mode: str) -> Player:
+    def player(env: BatchEnv, rng: np.random.Generator) -> Rule:
+        generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
+        return Actor(policy, env.size, generator, greedy=mode == "greedy")
+
+    return player

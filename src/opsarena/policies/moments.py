@@ -1,0 +1,37 @@
+"""Running means and variances."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+
+class Moments(nn.Module):
+    """Of each column of all the rows seen so far. Before any, the mean is 0 and the variance 1."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, columns: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.long))
+        self.register_buffer("mean", torch.zeros(columns))
+        self.register_buffer("variance", torch.ones(columns))
+
+    @torch.no_grad()
+    def update(self, rows: Tensor, total: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> None:
+        """Take in [rows, columns]. `total` sums a tensor over the ranks, which then all agree."""
+        count = total(torch.tensor(len(rows), device=rows.device))
+        if not count:
+            return
+        mean = total(rows.sum(dim=0)) / count
+        variance = total((rows - mean).square().sum(dim=0)) / count
+        self.count += count
+        share, shift = count / self.count, mean - self.mean
+        self.mean += share * shift
+        self.variance.copy_((1 - share) * (self.variance + share * shift.square()) + share * variance)
+
+    @property
+    def std(self) -> Tensor:
+        return (self.variance + 1e-8).sqrt()

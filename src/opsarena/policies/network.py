@@ -1,0 +1,141 @@
+"""A small network as a policy: an actor and, if values are wanted, a separate critic."""
+
+import math
+from collections.abc import Callable
+from copy import deepcopy
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from opsarena.errors import UsageError
+from opsarena.policies.base import Blueprint, Inputs, Output, Policy
+from opsarena.policies.distribution import IMPOSSIBLE, Distribution
+from opsarena.policies.moments import Moments
+from opsarena.policies.settings import NetworkSettings
+from opsarena.policies.towers import Lstm, Mlp, SetNetwork
+
+WEIGHTS_FILE = "weights.safetensors"
+NORMALISED_LIMIT = 10.0
+ACTOR_GAIN, CRITIC_GAIN = 0.01, 1.0  # an untrained actor is close to uniform
+
+
+class NetworkPolicy(Policy):
+    measured: Tensor
+    centre: Tensor
+    half_range: Tensor
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        assert isinstance(blueprint.model, NetworkSettings)
+        self.settings = settings = blueprint.model
+        layout, agents = self.layout, len(self.layout.agents)
+        copies = 1 if settings.share_parameters else agents
+        self.identities = agents if agents > copies else 0  # shared parameters are told whom they act for
+        self.sees_team = settings.central_critic and agents > 1 and blueprint.values > 0
+
+        inputs = self.identities + layout.features
+        team = self.sees_team * agents * layout.features
+        each = layout.entities.choices if layout.entities else [0] * len(layout.choices)
+        outputs = [*zip(layout.choices, each, strict=True), (len(layout.low), 0)]
+        self.actors = nn.ModuleList(self._tower(inputs, outputs, ACTOR_GAIN) for _ in range(copies))
+        self.critics = nn.ModuleList(
+            self._tower(team + inputs, [(blueprint.values, 0)], CRITIC_GAIN)
+            for _ in range(copies if blueprint.values else 0)
+        )
+        self._tower_memory = 2 * settings.memory if settings.kind == "lstm" else 0
+        self.memory_size = self._tower_memory * (2 if blueprint.values else 1)
+        self.log_std = nn.Parameter(torch.full((copies, len(layout.low)), math.log(settings.initial_std)))
+
+        # Statistics for each slot would undo the set network's sharing.
+        normalised = settings.normalise_observations and settings.kind != "set" and any(layout.measured)
+        self.normaliser = Moments(layout.features) if normalised else None
+        low, high = torch.tensor(layout.low), torch.tensor(layout.high)
+        bounded = (high - low).isfinite() & (high > low) & (high - low < 1e30)
+        self.register_buffer("measured", torch.tensor(layout.measured), persistent=False)
+        self.register_buffer("centre", torch.where(bounded, (high + low) / 2, 0.0), persistent=False)
+        self.register_buffer("half_range", torch.where(bounded, (high - low) / 2, 1.0), persistent=False)
+
+    def _tower(self, inputs: int, outputs: list[tuple[int, int]], gain: float) -> nn.Module:
+        """`outputs` has, for each group, its size and how many of those belong to each entity."""
+        if self.settings.kind != "set":
+            shape = Lstm if self.settings.kind == "lstm" else Mlp
+            return shape(self.settings, inputs, sum(size for size, _ in outputs), gain)
+        if (entities := self.layout.entities) is None:
+            raise UsageError(
+                "model=set needs an environment made of like entities, such as cloud. Use model=mlp."
+            )
+        groups = [(size - each * entities.count, each) for size, each in outputs]
+        return SetNetwork(self.settings, inputs, entities, groups, gain)
+
+    def forward(self, inputs: Inputs) -> Output:
+        features = self.normalised(inputs.features)
+        if self.identities:
+            features = torch.cat([nn.functional.one_hot(inputs.agent, self.identities), features], dim=1)
+        memory = inputs.memory[inputs.first] if self.memory_size else inputs.memory
+        actor_memory, critic_memory = memory.tensor_split([self._tower_memory], dim=1)
+        outputs, actor_memory = _route(self.actors, inputs, features, actor_memory)
+        values = outputs[:, :0]
+        if self.critics:
+            if self.sees_team:
+                team = self.normalised(inputs.team.unflatten(1, (-1, self.layout.features)))
+                features = torch.cat([team.flatten(1), features], dim=1)
+            values, critic_memory = _route(self.critics, inputs, features, critic_memory)
+        return Output(
+            self._distribution(outputs, inputs), values, torch.cat([actor_memory, critic_memory], dim=1)
+        )
+
+    def normalised(self, features: Tensor) -> Tensor:
+        """Categories are left alone: standardising a rare one would make it huge."""
+        if self.normaliser is None:
+            return features
+        mean = self.normaliser.mean * self.measured
+        scale = torch.where(self.measured, 1 / self.normaliser.std, 1.0)
+        return (features - mean).mul_(scale).clamp_(-NORMALISED_LIMIT, NORMALISED_LIMIT)
+
+    def _distribution(self, outputs: Tensor, inputs: Inputs) -> Distribution:
+        logits, amounts = outputs.split([self.layout.mask_size, len(self.layout.low)], dim=1)
+        temperature = self.blueprint.temperature
+        if temperature != 1:
+            logits = logits / temperature
+        if self.blueprint.masked:
+            logits = torch.where(inputs.mask, logits, IMPOSSIBLE)
+        fields = [
+            field.log_softmax(dim=1) for field in logits.split(self.layout.choices, dim=1) if field.numel()
+        ]
+        if not self.layout.low:
+            return Distribution(fields, amounts, amounts)
+        log_std = (
+            self.log_std[inputs.agent % len(self.log_std)] + self.half_range.log() + math.log(temperature) / 2
+        )
+        return Distribution(fields, self.centre + self.half_range * amounts, log_std)
+
+    def reference(self) -> Callable[[Inputs], Distribution]:
+        frozen = deepcopy(self).requires_grad_(False)
+        return lambda inputs: frozen.to(inputs.agent.device)(inputs).distribution
+
+    def weights(self) -> dict[str, Tensor]:
+        return self.state_dict()
+
+    def write_weights(self, folder: Path) -> None:
+        save_file(
+            {name: tensor.cpu().clone() for name, tensor in self.weights().items()}, folder / WEIGHTS_FILE
+        )
+
+    def read_weights(self, folder: Path) -> dict[str, Tensor]:
+        return load_file(folder / WEIGHTS_FILE)
+
+
+def _route(towers: nn.ModuleList, inputs: Inputs, features: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+    """Run the one shared tower, or each agent's own on that agent's rows."""
+    if len(towers) == 1:
+        outputs, memory = towers[0](features, memory, inputs.first)
+        return outputs.float(), memory.float()
+    owners = inputs.agent[inputs.first] if memory.shape[1] else inputs.agent
+    results = []
+    for agent in inputs.agent.unique().tolist():
+        rows = inputs.agent == agent
+        results.append(towers[agent](features[rows], memory[owners == agent], inputs.first[rows]))
+    outputs, memory = (torch.cat(parts).float() for parts in zip(*results, strict=True))
+    return outputs[inputs.agent.argsort(stable=True).argsort()], memory[owners.argsort(stable=True).argsort()]

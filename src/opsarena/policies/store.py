@@ -1,0 +1,111 @@
+"""Build a policy, save it as JSON and safetensors, and load it again."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter
+from safetensors import SafetensorError
+
+from opsarena.envs.settings import EnvSettings
+from opsarena.envs.space_json import spaces_from_json, spaces_to_json
+from opsarena.envs.spaces import Spaces
+from opsarena.errors import UsageError, require_format
+from opsarena.files import read_text, replacing
+from opsarena.policies.base import Blueprint, Policy
+from opsarena.policies.network import NetworkPolicy
+from opsarena.policies.settings import ModelSettings, NetworkSettings
+
+FORMAT = 1
+MANIFEST = "policy.json"
+
+
+def build_policy(blueprint: Blueprint, device: torch.device | str = "cpu", seed: int = 0) -> Policy:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        if isinstance(blueprint.model, NetworkSettings):
+            return NetworkPolicy(blueprint).to(device)
+        from opsarena.policies.llm.policy import LanguagePolicy  # transformers takes seconds to import
+
+        return LanguagePolicy(blueprint, torch.device(device))
+
+
+def save_policy(policy: Policy, folder: Path, **notes: Any) -> None:
+    """`notes` say where the policy came from; they play no part in how it acts."""
+    blueprint = policy.blueprint
+    manifest = {
+        "format": FORMAT,
+        "notes": notes,
+        "model": asdict(blueprint.model),
+        "env": asdict(blueprint.env),
+        "values": blueprint.values,
+        "temperature": blueprint.temperature,
+        "masked": blueprint.masked,
+        "spaces": spaces_to_json(blueprint.spaces),
+    }
+    with replacing(folder) as draft:
+        draft.mkdir()
+        (draft / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+        policy.write_weights(draft)
+
+
+def policy_folder(run: Path) -> Path:
+    """`run` is a policy's own folder, or a run's, whose final policy is meant."""
+    for folder in (run, run / "policy"):
+        if (folder / MANIFEST).is_file():
+            return folder
+    raise UsageError(f"There is no saved policy in {run}. Name a finished run, or a folder such as RUN/best.")
+
+
+def read_blueprint(folder: Path) -> Blueprint:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(read_text(path))
+        require_format(path, manifest["format"], FORMAT)
+        return Blueprint(
+            model=TypeAdapter(ModelSettings).validate_python(manifest["model"]),
+            env=TypeAdapter(EnvSettings).validate_python(manifest["env"]),
+            spaces=spaces_from_json(manifest["spaces"]),
+            values=int(manifest["values"]),
+            temperature=float(manifest["temperature"]),
+            masked=bool(manifest["masked"]),
+        )
+    except UsageError:
+        raise
+    except (ValueError, KeyError, TypeError) as error:
+        raise _damaged(path, error) from error
+
+
+def read_notes(folder: Path) -> dict[str, Any]:
+    return json.loads(read_text(folder / MANIFEST))["notes"]
+
+
+def read_policy(folder: Path, device: torch.device | str = "cpu", env: EnvSettings | None = None) -> Policy:
+    """`env`, if given, is where the policy is to play, and replaces the one that it was trained in."""
+    blueprint = read_blueprint(folder)
+    policy = build_policy(replace(blueprint, env=env or blueprint.env), device)
+    try:
+        policy.load_weights(policy.read_weights(folder))
+    except (OSError, SafetensorError, ValueError) as error:
+        raise _damaged(folder, error) from error
+    return policy
+
+
+def require_fit(folder: Path, spaces: Spaces) -> None:
+    """Refuse a saved policy that was made for other observations or actions."""
+
+    def shape(spaces: Spaces) -> str:
+        layout = spaces.layout
+        return (
+            f"{len(layout.agents)} agent(s), {layout.features} features, "
+            f"choices {list(layout.choices)} and {len(layout.low)} continuous actions"
+        )
+
+    if (saved := shape(read_blueprint(folder).spaces)) != shape(spaces):
+        raise UsageError(f"The policy in {folder} is for {saved}, but this environment has {shape(spaces)}.")
+
+
+def _damaged(path: Path, error: Exception) -> UsageError:
+    return UsageError(f"{path} is damaged ({str(error).splitlines()[0]}). Restore it from a copy.")

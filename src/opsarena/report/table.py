@@ -1,0 +1,51 @@
+"""The comparison table, for the terminal."""
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from opsarena.evaluation.results import Result
+from opsarena.evaluation.statistics import Interval
+
+
+def comparison_table(result: Result) -> Table:
+    policies, versus, limits = result["policies"], result.get("versus", {}), result.get("cost_limits", {})
+    first = next(iter(policies.values()))
+    measures = [measure for measure in ("return", "score") if measure in first]
+    illegal = any(policy["illegal_rate"] for policy in policies.values())
+
+    about = f"{result['env']}: {result['episodes']} paired test episodes, {result['mode']}, 95% intervals"
+    notes = [f"Training used the heuristic as its {use}." for use in result.get("heuristic_used_as", [])]
+    table = Table(title=Text(about), caption=Text(" ".join(notes)) if notes else None, box=box.SIMPLE_HEAD)
+    table.add_column("policy", overflow="fold")
+    headings = [*measures, *[f"trained's lead in {result['measure']}"] * bool(versus), *["illegal"] * illegal]
+    headings += [
+        name + (f" (limit {limits[name]:g})" if name in limits else "") for name in first.get("costs", {})
+    ]
+    for heading in headings:
+        table.add_column(Text(heading), justify="right")
+
+    for name, policy in policies.items():
+        cells = [Text(name), *(Text(_spread(policy[measure])) for measure in measures)]
+        if versus:
+            cells.append(_lead(versus[name]) if name in versus else Text())
+        if illegal:
+            cells.append(Text(f"{policy['illegal_rate']:.1%}"))
+        for cost, spent in policy.get("costs", {}).items():
+            over = spent["mean"] > limits.get(cost, float("inf"))
+            cells.append(Text(f"{spent['mean']:.3f}" + " over" * over, style="red" if over else ""))
+        table.add_row(*cells, style="bold" if name == "trained" else None)
+    return table
+
+
+def _spread(value: Interval, sign: str = "") -> str:
+    size = abs(value["mean"])
+    form = f"{sign}.{3 if size < 2 else 2 if size < 20 else 1}f"
+    return f"{value['mean']:{form}} [{value['low']:{form}}, {value['high']:{form}}]"
+
+
+def _lead(value: Interval) -> Text:
+    """Coloured only where the interval is clear of zero."""
+    return Text(
+        _spread(value, "+"), style="green" if value["low"] > 0 else "red" if value["high"] < 0 else ""
+    )

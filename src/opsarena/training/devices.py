@@ -1,0 +1,33 @@
+"""Which device this process uses, and how many take part."""
+
+import os
+
+import torch
+
+from opsarena.errors import UsageError
+from opsarena.training.config import TrainerSettings
+
+
+def device_of(settings: TrainerSettings) -> torch.device:
+    if settings.accelerator == "gpu" and not torch.cuda.is_available():
+        raise UsageError(
+            "This trainer needs a GPU, and PyTorch sees none. Use trainer=cpu or trainer=ddp_cpu."
+        )
+    if settings.accelerator == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    if (settings.devices or 0) > torch.cuda.device_count():
+        raise UsageError(
+            f"trainer.devices={settings.devices}, but PyTorch sees {torch.cuda.device_count()} GPU(s)."
+        )
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+
+
+def processes_of(settings: TrainerSettings) -> int:
+    """On this node."""
+    return settings.devices or (torch.cuda.device_count() if device_of(settings).type == "cuda" else 1)
+
+
+def use_threads(settings: TrainerSettings) -> None:
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    torch.set_flush_denormal(True)  # tiny probabilities would otherwise slow a CPU many times over

@@ -1,0 +1,87 @@
+"""The run folder."""
+
+import json
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Self
+
+from opsarena.errors import UsageError
+from opsarena.files import read_text, replacing
+
+JOIN_VARIABLE = "OPSARENA_JOIN"  # tells the processes that Lightning starts which run they belong to
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def create(cls, run_dir: str | None, label: str) -> Self:
+        """A new folder: `run_dir`, or else one under `runs/` named for the time and `label`."""
+        try:
+            if run_dir is not None:
+                require_unused(run_dir)
+                path = Path(run_dir).expanduser().absolute()
+                path.mkdir(parents=True, exist_ok=True)
+                return cls(path)
+            stem = f"{datetime.now():%Y%m%d-%H%M%S}-{label}"
+            Path("runs").mkdir(exist_ok=True)
+            names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+            return cls(next(filter(_claimed, (Path("runs", name).absolute() for name in names))))
+        except OSError as error:
+            raise UsageError(
+                f"Cannot make {error.filename}: {error.strerror}. Choose another run_dir."
+            ) from error
+
+    @classmethod
+    def open(cls, run: str | Path) -> Self:
+        folder = cls(Path(run).expanduser().absolute())
+        if not folder.config.is_file():
+            raise UsageError(f"{run} is not a run folder: it has no config.yaml.")
+        return folder
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoints" / "last.ckpt"
+
+    @property
+    def untrained(self) -> Path:
+        return self.path / "untrained"
+
+    @property
+    def final(self) -> Path:
+        return self.path / "policy"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best"
+
+    def read_run_id(self) -> str | None:
+        path = self.path / "mlflow.json"
+        return json.loads(read_text(path))["run_id"] if path.exists() else None
+
+    def write_run_id(self, run_id: str) -> None:
+        with replacing(self.path / "mlflow.json") as draft:
+            draft.write_text(json.dumps({"format": 1, "run_id": run_id}), encoding="utf-8")
+
+
+def require_unused(run_dir: str | None) -> None:
+    path = Path(run_dir).expanduser() if run_dir is not None else None
+    if path and path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UsageError(
+            f"run_dir={run_dir} is in use. Choose another, or go on with it by resume={run_dir}."
+        )
+
+
+def _claimed(path: Path) -> bool:
+    try:
+        path.mkdir()
+    except FileExistsError:
+        return False
+    return True

@@ -1,0 +1,60 @@
+"""What the first rank does around the iterations of any trainer: log, validate, show progress, save."""
+
+from pathlib import Path
+from typing import Any
+
+from opsarena.algos.progress import Progress
+from opsarena.policies.base import Policy
+from opsarena.policies.store import save_policy
+from opsarena.report.curve import draw_learning_curve
+from opsarena.training.bar import Bar
+from opsarena.training.folder import RunFolder
+from opsarena.training.judge import Judge
+from opsarena.training.tracking import Tracker
+from opsarena.training.validation import Validation
+
+MOST_POINTS = 500  # of each training metric; a longer run logs only some of its iterations
+
+
+class Monitor:
+    def __init__(
+        self, folder: RunFolder, tracker: Tracker, judge: Judge | None, policy: Policy, progress: Progress
+    ) -> None:
+        self.folder, self.tracker, self.policy, self.progress = folder, tracker, policy, progress
+        self.validation = judge and Validation(judge, keep_best=lambda: self.save(folder.best))
+        self.bar = Bar()
+        self._unlogged: dict[str, float] = {}
+        self._points = -1
+
+    def update(self) -> None:
+        """Call before the first iteration and after each one."""
+        progress, validation = self.progress, self.validation
+        validated = (
+            validation.run(self.policy, progress) if validation and validation.is_due(progress) else {}
+        )
+        self._unlogged |= progress.metrics | validated
+        self.bar.update(progress, self._unlogged)
+        if validated or int(progress.share * MOST_POINTS) > self._points:
+            self.tracker.log(self._unlogged, progress.env_steps)
+            self._unlogged, self._points = {}, int(progress.share * MOST_POINTS)
+
+    def save(self, folder: Path) -> None:
+        save_policy(self.policy, folder, **self.progress.counters())
+
+    def finish(self, title: str) -> None:
+        self.save(self.folder.final)
+        if validation := self.validation:
+            path = self.folder.path / "learning_curve.png"
+            draw_learning_curve(path, title, validation.measure, validation.curve, validation.baselines)
+            self.tracker.upload(path)
+        self.tracker.upload(self.folder.final, self.folder.best, self.folder.untrained)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"validation": self.validation and self.validation.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.validation and state["validation"]:
+            self.validation.load_state_dict(state["validation"])
+
+    def close(self) -> None:
+        self.bar.close()

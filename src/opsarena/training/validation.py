@@ -1,0 +1,68 @@
+"""Periodic validation, which draws the learning curve and chooses `best/`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from opsarena.algos.progress import Metrics, Progress
+from opsarena.envs.limits import excess
+from opsarena.envs.tally import Episodes
+from opsarena.evaluation.results import measure_of
+from opsarena.evaluation.statistics import interval
+from opsarena.policies.base import Policy
+from opsarena.training.judge import Judge
+
+DEFAULT_VALIDATIONS = 10
+
+
+class Validation:
+    def __init__(self, judge: Judge, keep_best: Callable[[], None]) -> None:
+        self.judge, self.keep_best = judge, keep_best
+        quick = {
+            name: player for name, player in judge.baselines.items() if name not in ("planner", "oracle")
+        }
+        played = {name: judge.play(player) for name, player in quick.items()}
+        self.measure = measure_of(*played.values())
+        self.baselines = {name: float(episodes[self.measure].mean()) for name, episodes in played.items()}
+        self.curve: list[dict[str, float]] = []
+        self.best = [-math.inf, -math.inf]
+
+    def is_due(self, progress: Progress) -> bool:
+        """At the start, on passing each mark, and at the end."""
+        if not self.curve:
+            return True
+        every, last = self.judge.settings.every, self.curve[-1]["env_steps"]
+        if every:
+            passed = progress.env_steps // every > last // every
+        else:
+            passed = int(progress.share * DEFAULT_VALIDATIONS) != int(
+                self.curve[-1]["share"] * DEFAULT_VALIDATIONS
+            )
+        return progress.env_steps > last and (passed or progress.share >= 1)
+
+    def run(self, policy: Policy, progress: Progress) -> Metrics:
+        episodes = self.judge.play_policy(policy)
+        point = interval(episodes[self.measure])
+        self.curve.append({"env_steps": progress.env_steps, "share": progress.share, **point})  # type: ignore[dict-item]
+        rank = [
+            -_total_excess(episodes, progress.cost_limits),
+            point["mean"],
+        ]  # meeting the limits comes first
+        if rank > self.best:
+            self.best = rank
+            self.keep_best()
+        shown = [name for name in episodes if name in ("return", "score") or "/" in name]
+        return {f"validation/{name}": float(episodes[name].mean()) for name in shown} | {
+            f"validation/baselines/{name}": level for name, level in self.baselines.items()
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"curve": self.curve, "best": self.best}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.curve, self.best = state["curve"], state["best"]
+
+
+def _total_excess(episodes: Episodes, limits: dict[str, float]) -> float:
+    costs = {name: float(episodes[key].mean()) for name in limits if (key := f"costs/{name}") in episodes}
+    return sum(max(0.0, excess(cost, limits[name])) for name, cost in costs.items())
