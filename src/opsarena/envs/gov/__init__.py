@@ -1,0 +1,89 @@
+"""Gov Workflow: run a district office, so that cases are finished on time and no service is left behind."""
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+from opsarena.envs.curriculum import Curriculum, Level
+from opsarena.envs.gov import grader, kernel
+from opsarena.envs.gov.baselines import HABITS, PREFERENCES, by_preference, manage
+from opsarena.envs.gov.observation import look
+from opsarena.envs.gov.planner import DayPlanner
+from opsarena.envs.gov.state import (
+    ADVANCE,
+    CEILING,
+    COSTS,
+    OFFICE,
+    OVERVIEW_FEATURES,
+    REWARD_PARTS,
+    SERVICE_FEATURES,
+    SHARED_COUNT,
+    VERB_COUNT,
+)
+from opsarena.envs.gov.tasks import MOST_SERVICES, TASKS, GovTask
+from opsarena.envs.gov.text import GovText
+from opsarena.envs.simulator import Simulator
+from opsarena.envs.spaces import Codec, Spaces
+from opsarena.types import Bools, Entities, Floats, Ints, Observation, TextView
+
+# For each task, the levels that lead up to it: the shares of the easy, medium and hard tasks.
+MIXES = (
+    [(1.0,)],
+    [(1.0,), (0.5, 0.5), (0.2, 0.8)],
+    [(1.0,), (0.5, 0.5), (0.2, 0.4, 0.4)],
+)
+DEADLINES = (0.3, 0.7)
+
+
+class Gov(Simulator[GovTask]):
+    version = 1
+    tasks = TASKS
+    dtype = OFFICE
+    reward_parts = REWARD_PARTS
+    costs = COSTS
+    noop = np.array([ADVANCE], dtype=np.float32)
+    # An oracle, since its forks hold each case's file, where the observation only counts them.
+    planner = DayPlanner(horizon=10, futures=16, caution=1.0, oracle=True)
+    spaces = Spaces(
+        {
+            "manager": Codec(
+                Box(-CEILING, CEILING, (OVERVIEW_FEATURES + MOST_SERVICES * SERVICE_FEATURES,)),
+                Discrete(SHARED_COUNT + MOST_SERVICES * VERB_COUNT),
+            )
+        },
+        Entities(count=MOST_SERVICES, features=SERVICE_FEATURES, choices=(VERB_COUNT,)),
+    )
+
+    @property
+    def cost_limits(self) -> dict[str, float]:
+        return {cost: getattr(self.task, f"{cost}_limit") for cost in COSTS}
+
+    def begin(self, rows: Ints, seeds: Ints) -> None:
+        kernel.begin(self.states, rows)
+
+    def advance(self, actions: Floats, rewards: Floats, costs: Floats) -> None:
+        kernel.advance(self.states, actions, rewards, costs)
+
+    def look(self, features: Floats, mask: Bools, active: Bools) -> None:
+        look(self.states, features, mask)
+
+    def grade(self, rows: Ints) -> dict[str, Floats]:
+        return grader.grade(self.fork(rows).states)
+
+    def heuristic(self, observation: Observation) -> Floats:
+        return manage(observation.features, observation.mask, HABITS[self.task_name])
+
+    def blind(self, mask: Bools) -> Floats:
+        return by_preference(mask, PREFERENCES[self.task_name])
+
+    def curriculum(self) -> Curriculum:
+        """The easier tasks offer this one's services, so that a name means the same at every level."""
+        position = list(self.tasks).index(self.task_name)
+        easier = [
+            task.changed({"services": self.task.services[: len(task.services)]})
+            for task in list(self.tasks.values())[:position]
+        ]
+        levels: list[Level] = [list(zip([*easier, self.task], mix, strict=False)) for mix in MIXES[position]]
+        return Curriculum(levels, deadlines=DEADLINES[: len(levels) - 1])
+
+    def text_view(self) -> TextView:
+        return GovText([service.name for service in self.task.services])
