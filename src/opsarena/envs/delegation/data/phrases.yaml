@@ -1,0 +1,181 @@
+# Model-written. The default bank's tasks are put together from these: one piece of work for each need.
+products:
+  - the online shop
+  - the booking service
+  - the payroll product
+  - the clinic portal
+  - the delivery tracker
+  - the learning platform
+  - the help desk
+  - the photo library
+  - the ticket marketplace
+  - the recipe site
+work:
+  frontend_react:
+    - build a sortable table component
+    - convert the class components to hooks
+    - fix the CSS grid on narrow screens
+    - add client-side validation to the sign-up form
+    - stop the list from re-rendering on every keystroke
+    - move the shared state into a Redux store
+    - split the JavaScript bundle by route
+    - code a date picker in React
+    - add a dark theme toggle to the page header
+    - fix the modal that traps focus in Safari
+    - add infinite scrolling to the results page
+    - render the charts in the browser
+    - fix the hydration errors on the home page
+    - make the cards draggable between columns
+    - show a loading spinner while the page fetches data
+    - port the jQuery widgets to React
+    - lazy-load the images below the fold
+    - build a reusable dropdown menu
+    - keep the tab state in the browser's address bar
+    - replace the inline styles with CSS modules
+  backend_api:
+    - add a REST endpoint for refunds
+    - paginate the responses of the search API
+    - send webhooks when a record changes
+    - move report generation to a background job
+    - make the payment handler idempotent
+    - return proper HTTP status codes for bad requests
+    - write a GraphQL resolver for accounts
+    - add a server route for file uploads
+    - version the public API
+    - retry failed calls to the shipping provider
+    - add rate-limiting middleware
+    - expose a gRPC service for stock levels
+    - validate JSON payloads on the server
+    - consume billing events from the message queue
+    - fix the 500 errors from the export endpoint
+    - add a bulk import endpoint
+    - process outgoing email in a worker
+    - cache the responses of the quote service
+    - handle callbacks from the payment gateway
+    - support partial updates through PATCH requests
+  database_architect:
+    - design a schema for subscriptions
+    - add indexes for the slowest queries
+    - partition the events table by month
+    - write a migration that splits the address column
+    - normalise the customer tables
+    - remove the deadlocks between two transactions
+    - choose a sharding key for tenants
+    - add foreign keys to the legacy tables
+    - move the records from MySQL to Postgres
+    - rewrite a slow five-way join
+    - model the history of price changes
+    - create materialised views for reporting
+    - set up read replicas for heavy queries
+    - explain why the query planner scans every row
+    - archive old rows without locking the table
+    - enforce uniqueness with a composite key
+    - draw up a star schema for the warehouse
+    - backfill a new column in batches
+    - choose an isolation level for the ledger
+    - tune the SQL behind the monthly totals
+  devops_engineer:
+    - set up a CI pipeline for every pull request
+    - shrink the Docker images
+    - deploy the services to Kubernetes
+    - describe the cloud infrastructure in Terraform
+    - add Prometheus alerts for high memory use
+    - roll out releases with blue-green deployments
+    - autoscale the cluster at peak hours
+    - collect the logs of all hosts in one place
+    - create a staging environment
+    - speed up the nightly build
+    - configure the load balancer's health checks
+    - package the services as Helm charts
+    - automate rollbacks after a failed deploy
+    - fail over to a second AWS region
+    - find out why the pods keep restarting
+    - move the Jenkins jobs to GitHub Actions
+    - provision the virtual machines with Ansible
+    - monitor uptime and page whoever is on call
+    - run the old cron scripts in containers
+    - add canary releases to the delivery pipeline
+  security_analyst:
+    - audit the login flow for vulnerabilities
+    - draw up a threat model
+    - check the forms for cross-site scripting
+    - review how passwords are hashed
+    - run a penetration test
+    - investigate a leaked access token
+    - assess the encryption of personal data
+    - look for privilege escalation between roles
+    - triage the CVEs in our dependencies
+    - defend against credential stuffing
+    - review the OAuth scopes we grant
+    - probe the search box for injection attacks
+    - check that sessions cannot be hijacked
+    - trace a suspected breach through the audit trail
+    - assess compliance with PCI DSS
+    - review the two-factor authentication for bypasses
+    - scan the repository for exposed secrets
+    - verify the protection against request forgery
+    - find weak TLS ciphers
+    - judge the risk of malware in attachments
+  product_strategist:
+    - draft next year's roadmap
+    - decide on the pricing tiers
+    - compare our offer with the main competitors
+    - define success metrics for the launch
+    - rank the feature requests by value
+    - estimate the size of the market
+    - choose the scope of a minimum viable product
+    - plan how to reduce churn
+    - make the business case for a mobile version
+    - pick the customer segment to target first
+    - set quarterly goals for growth
+    - weigh a free trial against a freemium plan
+    - plan the go-to-market for Europe
+    - decide which features to retire
+    - work out our positioning for large firms
+    - forecast the revenue from an add-on
+    - prioritise the backlog with the stakeholders
+    - judge whether to build, buy or partner
+    - sharpen the value proposition
+    - find out why we lose deals to rivals
+  ux_designer:
+    - sketch wireframes for the checkout
+    - run a usability study with five customers
+    - map the journey of a first-time user
+    - prototype the onboarding in Figma
+    - simplify the confusing navigation
+    - choose an accessible colour palette
+    - design the empty and error states
+    - create personas from user interviews
+    - mock up a new settings screen
+    - improve the visual hierarchy of the dashboard
+    - redesign the icons and typography
+    - run a card sort for the menu structure
+    - cut the number of taps needed to cancel
+    - storyboard the flow for inviting a colleague
+    - evaluate the screens against usability heuristics
+    - lay out the profile screen for one-handed use
+    - make a clickable prototype of the wizard
+    - observe where people get lost during sign-up
+    - define spacing and layout for the design system
+    - draw high-fidelity mockups of the inbox
+  tech_writer:
+    - write a getting-started guide
+    - draft the release notes
+    - update the README
+    - write a tutorial for new developers
+    - edit the administrator's manual
+    - compile a glossary of terms
+    - document the configuration options
+    - write help articles for common questions
+    - proofread the reference pages
+    - explain the breaking changes in an upgrade guide
+    - create a style guide for our docs
+    - turn the support threads into an FAQ
+    - rewrite the installation instructions in plain language
+    - bring the changelog up to date
+    - write a troubleshooting chapter
+    - reorganise the knowledge base
+    - add worked examples to the documentation
+    - describe the architecture for new hires
+    - write a step-by-step how-to for partners
+    - revise the outdated user handbook
