@@ -37,7 +37,7 @@ class TeamView(ParallelEnv):
         self.metadata = {"name": f"{name}_v{self.simulator.version}", "render_modes": list(RENDER_MODES)}
         self.render_mode = render_mode
         self.possible_agents = list(self.simulator.layout.agents)
-        self.agents = []
+        self.agents: list[str] = []
         # Copies, since a space holds the generator that it samples from.
         codecs = dict(zip(self.possible_agents, self.simulator.spaces.codecs, strict=True))
         self.observation_spaces = {
