@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 from pathlib import Path
@@ -109,7 +110,7 @@ def _columns(line: int, names: list[str]) -> list[str]:
 
 
 def _entry(line: int, row: dict[str, Any], specialists: Collection[str]) -> Entry:
-    text = " ".join(_words(line, row, "task").split())
+    text = unicodedata.normalize("NFC", " ".join(_words(line, row, "task").split()))
     if not 0 < len(text) <= LONGEST_TASK:
         raise _problem(line, f"'task' must have 1 to {LONGEST_TASK:,} characters, and has {len(text):,}.")
     names = re.findall(r"[^\s,;|]+", _words(line, row, "needs"))

@@ -67,12 +67,11 @@ HABITS = {
 PREFERENCES = {
     "easy": Preference((7, 37, 42, 32, 34, 29, 4, 27, 24, 38), CONDITIONAL),
     "medium": Preference(
-        (40, 35, 5, 26, 10, 21, 37, 16, 1, 6, 30, 25, 4, 31, 19,
-         36, 17, 34, 41, 32, 24, 42, 7, 29, 28, 27, 22),
+        (10, 5, 16, 35, 1, 21, 42, 37, 11, 26, 24, 31, 19, 14, 6, 9, 32, 22, 29, 7, 28, 36, 27, 12, 17),
         CONDITIONAL,
     ),
-    "hard": Preference((11, 10, 41, 6, 2, 36, 7, 31, 1, 12, 32, 29, 37, 42, 38), PRIORITY_QUEUE),
-}  # fmt: skip
+    "hard": Preference((35, 30, 2, 1, 6, 7, 41, 31, 42, 32, 39, 37, 3), PRIORITY_QUEUE),
+}
 
 
 @compiled
