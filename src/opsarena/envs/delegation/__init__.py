@@ -118,9 +118,8 @@ class Delegation(Simulator[DelegationTask]):
 
     def curriculum(self) -> Curriculum:
         """The phases for which the bank has tasks."""
-        levels = [
-            level for level in self.ladder() if not any(self.bank.empty_splits(task) for task, _ in level)
-        ]
+        easier = list(self.tasks.values())[: list(self.tasks).index(self.task_name)]
+        levels = [[(task, 1.0)] for task in (*easier, self.task) if not self.bank.empty_splits(task)]
         return Curriculum(levels, metric="return", promote_at=0.7, window=200, deadlines=(0.1, 0.2))
 
     def text_view(self) -> TextView:
