@@ -9,14 +9,15 @@ from opsarena.envs.cloud.state import VERBS
 
 GRID = {
     "lookahead": [0.0, 2.0, 5.0, 10.0],
+    "spike_weight": [0.0, 0.5, 1.0],
     "park_above": [1.0, 1.5, 2.0, 3.0, 9.0],
-    "downsize_below": [0.25, 0.3, 0.35, 0.38, 0.4, 0.42, 0.45, 0.5],
-    "upsize_above": [0.75, 0.8, 0.85, 0.9, 0.95, 1.0, 1.1],
+    "downsize_below": [0.25, 0.3, 0.35, 0.4, 0.45, 0.5],
+    "upsize_above": [0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 1.0, 1.1],
     "overload_worth": [0.5, 1.0, 1.5, 2.0, 3.0, 5.0],
     "finding_worth": [0.1, 0.2, 0.35, 0.5, 0.75, 1.0, 1.5],
     "least_gain": [0.0, 0.2, 0.4, 0.8, 1.6],
 }
-START = Thresholds(5.0, 0.4, 0.95, 1.0, 0.5, 9.0, 0.4)
+START = Thresholds(5.0, 0.5, 0.4, 0.95, 1.0, 0.5, 9.0, 0.4)
 
 
 def tune(task):

@@ -4,7 +4,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from opsarena.envs.cloud import kernel
-from opsarena.envs.cloud.baselines import PREFERENCES, THRESHOLDS, by_preference, triage
+from opsarena.envs.cloud.baselines import PREFERENCE, THRESHOLDS, by_preference, triage
 from opsarena.envs.cloud.state import CEILING, CLOCK_FEATURES, FLEET, NOOP, REWARD_PARTS, SLOT_FEATURES, VERBS
 from opsarena.envs.cloud.tasks import SLOTS, TASKS, CloudTask
 from opsarena.envs.cloud.text import CloudText
@@ -23,7 +23,7 @@ class Cloud(Simulator[CloudTask]):
     dtype = FLEET
     reward_parts = REWARD_PARTS
     noop = np.array([NOOP], dtype=np.float32)
-    planner = Planner(horizon=20, futures=12, caution=1.5)
+    planner = Planner(horizon=20, futures=16, caution=1.5)
     spaces = Spaces(
         {
             "operator": Codec(
@@ -65,7 +65,7 @@ class Cloud(Simulator[CloudTask]):
         return triage(observation.features, observation.mask, THRESHOLDS[self.task_name])
 
     def blind(self, mask: Bools) -> Floats:
-        return by_preference(mask, PREFERENCES[self.task_name], self.task.resources)
+        return by_preference(mask, PREFERENCE, self.task.resources)
 
     def curriculum(self) -> Curriculum:
         return Curriculum(self.ladder(), metric="win", promote_at=0.5, window=200, deadlines=(0.15, 0.3))

@@ -32,6 +32,7 @@ VERB_COUNT = len(VERBS)
 
 class Thresholds(NamedTuple):
     lookahead: float  # how many steps of its trend to add to a resource's typical load
+    spike_weight: float  # and how much of a spike in progress
     downsize_below: float  # that load
     upsize_above: float
     overload_worth: float  # of ending an overload, in money a step
@@ -41,11 +42,11 @@ class Thresholds(NamedTuple):
 
 
 THRESHOLDS = {
-    "easy": Thresholds(5.0, 0.45, 1.0, 1.0, 0.75, 9.0, 0.0),
-    "medium": Thresholds(2.0, 0.45, 0.95, 1.0, 0.75, 3.0, 0.0),
-    "hard": Thresholds(2.0, 0.4, 0.95, 2.0, 0.5, 2.0, 0.4),
+    "easy": Thresholds(5.0, 0.5, 0.45, 1.0, 1.0, 0.75, 9.0, 0.0),
+    "medium": Thresholds(0.0, 0.5, 0.35, 0.9, 1.0, 0.75, 9.0, 1.6),
+    "hard": Thresholds(2.0, 0.5, 0.3, 0.95, 1.0, 0.5, 3.0, 0.4),
 }
-PREFERENCES = {"easy": ("remediate",), "medium": ("remediate",), "hard": ("remediate",)}
+PREFERENCE = ("remediate",)  # the best order on every task
 
 
 @compiled
@@ -61,6 +62,7 @@ def best_change(seen: Floats, legal: Bools, thresholds: Thresholds) -> tuple[int
     if legal[START]:
         return START, np.inf if seen[Seen.LOAD] > 0 else 0.0
     load = seen[Seen.TYPICAL_LOAD] * (1 + thresholds.lookahead * seen[Seen.TREND] * TREND_SCALE)
+    load += thresholds.spike_weight * seen[Seen.SPIKING] * (seen[Seen.LOAD] - seen[Seen.TYPICAL_LOAD])
     verb, worth = REMEDIATE, security
     if legal[UPSIZE] and load > thresholds.upsize_above:
         verb, worth = UPSIZE, thresholds.overload_worth * (1 + seen[Seen.CRITICAL]) - price

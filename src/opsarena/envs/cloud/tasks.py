@@ -29,8 +29,8 @@ class CloudTask(Task):
     job_start_chance: Share = 0.15
     job_end_chance: Share = 0.35
     spike_chance: Share = 0.0  # for each resource and step
-    spike_size: float = Field(default=1.5, ge=1)
-    spike_end_chance: Share = 0.3
+    spike_size: float = Field(default=1.7, ge=1)
+    spike_end_chance: Share = 0.4
     finding_chance: Share = 0.02  # for each resource and step
     incident_chance: Share = 0.02  # for each step and unit of exposure
     launches: int = Field(default=0, ge=0)  # the most waste that is launched later
@@ -60,7 +60,7 @@ class CloudTask(Task):
 TASKS = {
     "easy": CloudTask(steps=15, resources=4),
     "medium": CloudTask(
-        steps=30, resources=8, launches=1, strained_share=0.06, trend=0.015, spike_chance=0.02
+        steps=30, resources=8, launches=1, strained_share=0.06, trend=0.015, spike_chance=0.08
     ),
     "hard": CloudTask(
         steps=60,
@@ -68,7 +68,7 @@ TASKS = {
         launches=2,
         strained_share=0.1,
         trend=0.02,
-        spike_chance=0.03,
+        spike_chance=0.08,
         finding_chance=0.03,
     ),
 }

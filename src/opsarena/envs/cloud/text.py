@@ -1,4 +1,4 @@
-"""A fleet in words: a line for each resource, about eight tokens long."""
+"""A fleet in words: a line for each resource, about five tokens long."""
 
 from collections.abc import Sequence
 
@@ -13,10 +13,7 @@ LOADS = ((0.05, "idle"), (0.4, "quiet"), (0.9, "busy"), (float("inf"), "overload
 
 class CloudText:
     def instruction(self, agent: int) -> str:
-        return (
-            "You run a cloud fleet. Cut its bill without causing outages or leaving it exposed. "
-            f"Name a resource and what to do ({', '.join(VERBS)}), or wait."
-        )
+        return "Cut the cloud bill without outages or exposure."
 
     def describe(self, features: Floats, agent: int) -> str:
         slots = features[CLOCK_FEATURES:].reshape(-1, SLOT_FEATURES)
@@ -24,7 +21,8 @@ class CloudText:
         return "\n".join(lines) or "The fleet is empty."
 
     def replies(self, agent: int) -> Sequence[Sequence[str]]:
-        return [["Action: wait", *(f"Action: {name} {verb}" for name in NAMES for verb in VERBS)]]
+        """The leading space makes a name the same token here as in the state."""
+        return [[" wait", *(f" {name} {verb}" for name in NAMES for verb in VERBS)]]
 
 
 def _line(seen: Floats, name: str) -> str:
@@ -37,7 +35,6 @@ def _line(seen: Floats, name: str) -> str:
         "needed": seen[Seen.DEPENDENTS],
         "batch": seen[Seen.BATCH],
         SIZES[round(seen[Seen.SIZE] * LARGEST) - 1]: True,
-        "database" if seen[Seen.DATABASE] else "storage" if seen[Seen.STORAGE] else "server": True,
         name: True,
     }
     return " ".join(word for word, applies in words.items() if applies)
