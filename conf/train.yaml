@@ -22,7 +22,8 @@ init_from: null
 
 eval:
   episodes: ${suit:{simulator:500, foreign:100, language:60}}
-  validation_episodes: ${suit:{simulator:200, foreign:20, language:8}}
+  validation_episodes: ${suit:{simulator:200, foreign:20, language:10}}
+  every: ${suit:{simulator:null, foreign:null, language:1000}}
 
 hydra:
   output_subdir: null

@@ -50,9 +50,7 @@ GENEROUS = FRUGAL._replace(
 def climb(score, start, bounds=None):
     """A local maximum, to two decimals, and its score. Wide differences see past changes of subsidy."""
     options = {"eps": 0.01, "maxiter": 40, "ftol": 1e-3}
-    found = minimize(
-        lambda values: -100 * score(values), start, method="SLSQP", bounds=bounds, options=options
-    )
+    found = minimize(lambda values: -100 * score(values), start, method="SLSQP", bounds=bounds, options=options)
     values = (found.x.round(2) + 0.0).tolist()
     return values, score(values)
 
@@ -89,9 +87,7 @@ def best_constant(env, screening):
         return mean_score(env, lambda seen: actions)
 
     def best_near(subsidy, tax):
-        start = max(
-            ((tax, *each) for each in BUDGETS), key=lambda levers: score(screening, (subsidy, *levers))
-        )
+        start = max(((tax, *each) for each in BUDGETS), key=lambda levers: score(screening, (subsidy, *levers)))
         levers, best = climb(lambda levers: score(env, (subsidy, *levers)), start, [(0, 1)] * len(LEVERS))
         return (subsidy, *levers), best
 

@@ -43,9 +43,7 @@ STARTS = [
 
 def openings(specialists):
     """Where the search for the blind rule starts: no moves, a small batch, and the widest."""
-    queues, calls = (
-        [move_of(slot, verb) for slot in range(specialists)] for verb in (CALL_IN_PARALLEL, CALL)
-    )
+    queues, calls = ([move_of(slot, verb) for slot in range(specialists)] for verb in (CALL_IN_PARALLEL, CALL))
     return [
         Preference((), CONDITIONAL),
         Preference((*queues[:3], calls[3]), FAN_OUT),

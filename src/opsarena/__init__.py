@@ -16,9 +16,7 @@ __all__ = ["UsageError", "load_policy"]
 register_with_gymnasium()
 
 
-def load_policy(
-    run: str | PathLike[str], *, mode: str = "greedy", seed: int = 0, device: str = "cpu"
-) -> Agent:
+def load_policy(run: str | PathLike[str], *, mode: str = "greedy", seed: int = 0, device: str = "cpu") -> Agent:
     """A run's final policy (or the one in a folder such as `RUN/best`), to act in your own loop."""
     from opsarena.policies.agent import Agent  # brings in torch, which `--help` should not wait for
 

@@ -45,6 +45,4 @@ def checking(section: str) -> Iterator[None]:
 def require_format(path: object, found: object, known: int) -> None:
     """Refuse a file that a later release wrote. Migrations of older formats belong with each reader."""
     if found != known:
-        raise UsageError(
-            f"{path} has format {found!r}, and this release reads format {known}. Upgrade opsarena."
-        )
+        raise UsageError(f"{path} has format {found!r}, and this release reads format {known}. Upgrade opsarena.")

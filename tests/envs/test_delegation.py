@@ -111,9 +111,7 @@ def test_quality_rises_with_needed_work_and_falls_with_off_topic_work():
     assert (rewards["quality_delta"], rewards["efficiency_penalty"]) == pytest.approx((-2 * 0.08, -0.05))
 
 
-@pytest.mark.parametrize(
-    ("mode", "pairs"), [("sequential", 0), ("parallel", 3), ("fan-out", 0.6), ("priority", 2)]
-)
+@pytest.mark.parametrize(("mode", "pairs"), [("sequential", 0), ("parallel", 3), ("fan-out", 0.6), ("priority", 2)])
 def test_conflicts_come_from_work_done_at_the_same_time(mode, pairs):
     rewards = call_three(started(4000, conflict_chance=0.2), mode)
     assert rewards["conflict_penalty"] == pytest.approx(-0.1 * 0.2 * pairs, abs=0.003)
@@ -297,16 +295,10 @@ def test_padding_does_not_change_an_embedding(tmp_path):
 
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "soup", "coat"]
     BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(tmp_path)
-    config = BertConfig(
-        vocab_size=7, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8
-    )
+    config = BertConfig(vocab_size=7, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
     model = BertModel(config).eval()
     model.save_pretrained(tmp_path)
-    alone = (
-        model(model.dummy_inputs["input_ids"].new_tensor([[2, 5, 3]]))
-        .last_hidden_state.mean(dim=1)[0]
-        .detach()
-    )
+    alone = model(model.dummy_inputs["input_ids"].new_tensor([[2, 5, 3]])).last_hidden_state.mean(dim=1)[0].detach()
     vectors = similarity.embed(["soup", "coat soup coat coat"], str(tmp_path))
     np.testing.assert_allclose(vectors[0], (alone / alone.norm()).numpy(), atol=1e-5)
 

@@ -193,9 +193,7 @@ def test_cases_officers_and_costs_add_up_under_random_play():
         costs = env.step(rule(observation)).costs
         totals = {name: total + costs[name] for name, total in totals.items()}
     np.testing.assert_allclose(totals["sla"], states["breaches"] / states["arrived"], atol=1e-5)
-    np.testing.assert_allclose(
-        totals["fairness"], np.ptp(desks["completed"] / desks["arrived"], 1), atol=1e-5
-    )
+    np.testing.assert_allclose(totals["fairness"], np.ptp(desks["completed"] / desks["arrived"], 1), atol=1e-5)
     np.testing.assert_allclose(totals["escalation"], states["wasted"] / states["escalated"], atol=1e-5)
 
 

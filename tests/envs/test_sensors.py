@@ -59,8 +59,7 @@ def turn(env, proposals, orders=None):
     """Play both phases. Returns the rewards that are not zero, by agent and part."""
     parts = phase(env, proposals) + phase(env, orders or {}, commanding=True)
     return {
-        (AGENTS[agent], REWARD_PARTS[part]): round(float(parts[agent, part]), 4)
-        for agent, part in np.argwhere(parts)
+        (AGENTS[agent], REWARD_PARTS[part]): round(float(parts[agent, part]), 4) for agent, part in np.argwhere(parts)
     }
 
 

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from opsarena.envs.registry import SIMULATORS, SINGLE_AGENT
+from opsarena.envs.registry import SINGLE_AGENT
 from opsarena.evaluation.episodes import play
 
-IDS = [f"opsarena/{name.capitalize()}-v1" for name in SINGLE_AGENT if name in SIMULATORS]
+IDS = [f"opsarena/{name.capitalize()}-v1" for name in SINGLE_AGENT]
 pytestmark = pytest.mark.parametrize("env_id", IDS)
 
 

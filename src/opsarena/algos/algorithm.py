@@ -27,9 +27,7 @@ class Algorithm(LightningModule, ABC, Generic[SettingsT]):
     Ranks must make the same calls to `ranks` in the same order, whatever their own data holds.
     """
 
-    def __init__(
-        self, settings: SettingsT, policy: Policy, env: BatchEnv, progress: Progress, seed: int
-    ) -> None:
+    def __init__(self, settings: SettingsT, policy: Policy, env: BatchEnv, progress: Progress, seed: int) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.settings, self.policy, self.env, self.progress, self.seed = settings, policy, env, progress, seed
@@ -99,9 +97,7 @@ class Algorithm(LightningModule, ABC, Generic[SettingsT]):
         norm = torch.nn.utils.clip_grad_norm_(self.trainable, self.settings.max_grad_norm, foreach=True)
         if norm.isfinite():
             self.means.add(1, grad_norm=norm)
-        elif (
-            self.trainer.precision != "16-mixed"
-        ):  # there, the scaler skips the step and tries a smaller scale
+        elif self.trainer.precision != "16-mixed":  # there, the scaler skips the step and tries a smaller scale
             raise FloatingPointError(
                 f"The gradient is NaN or infinite after {self.progress.env_steps:,} environment steps. "
                 "The last checkpoint is kept; try a lower algo.learning_rate."

@@ -74,9 +74,7 @@ class Arena:
         try:
             self.env.load_state_dict(state["env"])
         except NotReplayable:
-            log.warning(
-                "The environment does not replay from its seed, so the episodes in progress start again."
-            )
+            log.warning("The environment does not replay from its seed, so the episodes in progress start again.")
             self._begin(np.arange(self.env.size))
         else:
             self.tally.load_state_dict(state["tally"])

@@ -51,9 +51,7 @@ def branch_groups(arena: Arena, settings: GRPOSettings) -> Groups:
             inputs, output = arena.actor.think(observation)
         graph = output.distribution if keep_graph else None
         with torch.no_grad():
-            actions, weights, tried, chosen = _candidates(
-                output.distribution, inputs, settings, arena.generator
-            )
+            actions, weights, tried, chosen = _candidates(output.distribution, inputs, settings, arena.generator)
             played = arena.actor.spread(chosen, observation.active)
             returns = torch.zeros_like(weights)
             lanes = np.flatnonzero(observation.active)[tried.nonzero()[:, 0].cpu().numpy()]

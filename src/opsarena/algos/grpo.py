@@ -33,9 +33,7 @@ class Batch(NamedTuple):
 
 
 class GRPO(Algorithm[GRPOSettings]):
-    def __init__(
-        self, settings: GRPOSettings, policy: Policy, env: BatchEnv, progress: Progress, seed: int
-    ) -> None:
+    def __init__(self, settings: GRPOSettings, policy: Policy, env: BatchEnv, progress: Progress, seed: int) -> None:
         super().__init__(settings, policy, env, progress, seed)
         self.reference = policy.reference() if settings.kl_penalty else None
 
@@ -61,9 +59,7 @@ class GRPO(Algorithm[GRPOSettings]):
             advantages = advantages / (variances.sqrt() + 1e-4)
         weights = groups.weights.flatten()[groups.members]
         weights = weights / weights.sum(dim=1, keepdim=True)
-        return Batch(
-            groups.inputs, groups.actions, groups.log_probs, advantages.flatten()[groups.members], weights
-        )
+        return Batch(groups.inputs, groups.actions, groups.log_probs, advantages.flatten()[groups.members], weights)
 
     def learn(self, batch: Batch) -> None:
         for _ in range(self.settings.epochs):
@@ -92,7 +88,5 @@ class GRPO(Algorithm[GRPOSettings]):
         with torch.no_grad():
             kl = (batch.weights * approximate_kl(log_ratios)).sum()
             clipped = (batch.weights * is_clipped(log_ratios, self.clip)).sum()
-            self.means.add(
-                batch.inputs.rows, policy_loss=policy_loss, entropy=entropy, kl=kl, clipped=clipped
-            )
+            self.means.add(batch.inputs.rows, policy_loss=policy_loss, entropy=entropy, kl=kl, clipped=clipped)
         return loss

@@ -34,9 +34,7 @@ class Batch(NamedTuple):
 
 
 class PPO(Algorithm[PPOSettings]):
-    def __init__(
-        self, settings: PPOSettings, policy: Policy, env: BatchEnv, progress: Progress, seed: int
-    ) -> None:
+    def __init__(self, settings: PPOSettings, policy: Policy, env: BatchEnv, progress: Progress, seed: int) -> None:
         super().__init__(settings, policy, env, progress, seed)
         constrained = progress.cost_limits if isinstance(settings, LagrangianSettings) else {}
         self.multipliers = {name: Multiplier() for name in constrained}
@@ -52,9 +50,7 @@ class PPO(Algorithm[PPOSettings]):
     def estimate(self, rollout: Rollout) -> Batch:
         """Advantages for the reward and each cost, then one standardised advantage that weighs them all."""
         settings = self.settings
-        rewards = (
-            self.scaler(rollout.rewards, rollout.done) if settings.normalise_rewards else rollout.rewards
-        )
+        rewards = self.scaler(rollout.rewards, rollout.done) if settings.normalise_rewards else rollout.rewards
         estimates = generalised_advantages(
             rewards,
             rollout.values,
@@ -64,9 +60,7 @@ class PPO(Algorithm[PPOSettings]):
             settings.gamma,
             settings.gae_lambda,
         )
-        streams, values = (
-            torch.from_numpy(array[rollout.at]).to(self.device) for array in (estimates, rollout.values)
-        )
+        streams, values = (torch.from_numpy(array[rollout.at]).to(self.device) for array in (estimates, rollout.values))
         returns = streams + values
         weights = streams.new_tensor([1.0, *(-multiplier.value for multiplier in self.multipliers.values())])
         advantages = (streams * weights).sum(dim=1, keepdim=True)

@@ -57,9 +57,7 @@ class Progress:
 
     def _episode_metrics(self, episodes: Episodes) -> Metrics:
         unlogged = ("level", "decisions", "illegal")
-        metrics = {
-            f"train/{name}": float(np.nanmean(episodes[name])) for name in episodes if name not in unlogged
-        }
+        metrics = {f"train/{name}": float(np.nanmean(episodes[name])) for name in episodes if name not in unlogged}
         metrics["train/illegal_rate"] = float(episodes["illegal"].sum() / episodes["decisions"].sum())
         for name, limit in self.cost_limits.items():
             metrics[f"limits/{name}"] = limit
@@ -75,9 +73,7 @@ class Progress:
         return columns[curriculum.metric][episodes["level"] == curriculum.level]
 
     def counters(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name) for name in ("iterations", "env_steps", "fork_steps", "train_seconds")
-        }
+        return {name: getattr(self, name) for name in ("iterations", "env_steps", "fork_steps", "train_seconds")}
 
     def state_dict(self) -> dict[str, Any]:
         return {"counters": self.counters(), "curriculum": self.curriculum and self.curriculum.state_dict()}
@@ -102,11 +98,7 @@ class Means:
             self._counts[name] += count
 
     def result(self) -> Metrics:
-        reports = ranks.gather(
-            {name: (float(value), self._counts[name]) for name, value in self._sums.items()}
-        )
+        reports = ranks.gather({name: (float(value), self._counts[name]) for name, value in self._sums.items()})
         names = dict.fromkeys(name for report in reports for name in report)
-        totals = {
-            name: np.sum([report[name] for report in reports if name in report], axis=0) for name in names
-        }
+        totals = {name: np.sum([report[name] for report in reports if name in report], axis=0) for name in names}
         return {f"update/{name}": float(value / count) for name, (value, count) in totals.items() if count}

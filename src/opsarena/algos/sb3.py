@@ -102,9 +102,7 @@ def build_trainer(settings: SB3Settings, env: ArenaVecEnv, progress: Progress, s
     model = trainer(
         "MlpLstmPolicy" if trainer is RecurrentPPO else "MlpPolicy",
         VecNormalize(env, norm_obs=False, gamma=settings.gamma) if settings.normalise_rewards else env,
-        learning_rate=lambda _: scheduled(
-            settings.learning_rate, settings.learning_rate_schedule, progress.share
-        ),
+        learning_rate=lambda _: scheduled(settings.learning_rate, settings.learning_rate_schedule, progress.share),
         clip_range=lambda _: scheduled(settings.clip, settings.clip_schedule, progress.share),
         n_steps=settings.rollout_steps,
         batch_size=max(2, -(-settings.envs * settings.rollout_steps // settings.minibatches)),
@@ -147,9 +145,7 @@ def export(source: Any, policy: NetworkPolicy) -> None:
 class _Iterations(BaseCallback):
     """Closes an iteration when the next rollout starts, which is when its updates are done."""
 
-    def __init__(
-        self, settings: SB3Settings, env: ArenaVecEnv, progress: Progress, report: Callable[[], None]
-    ) -> None:
+    def __init__(self, settings: SB3Settings, env: ArenaVecEnv, progress: Progress, report: Callable[[], None]) -> None:
         super().__init__()
         self.settings, self.env, self.progress, self.report = settings, env, progress, report
         self.started = time.perf_counter()
@@ -165,14 +161,10 @@ class _Iterations(BaseCallback):
             self.env.seen.clear()
             progress.record(self.started, *arena.take_counts())
             logged = self.logger.name_to_value
-            progress.metrics |= {
-                f"update/{ours}": float(logged[f"train/{theirs}"]) for theirs, ours in METRICS.items()
-            }
+            progress.metrics |= {f"update/{ours}": float(logged[f"train/{theirs}"]) for theirs, ours in METRICS.items()}
         self.report()
         arena.env.level = progress.level
-        model.ent_coef = scheduled(
-            self.settings.entropy_bonus, self.settings.entropy_schedule, progress.share
-        )
+        model.ent_coef = scheduled(self.settings.entropy_bonus, self.settings.entropy_schedule, progress.share)
         self.started = time.perf_counter()
 
     def _on_step(self) -> bool:

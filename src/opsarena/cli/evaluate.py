@@ -36,9 +36,7 @@ def main() -> None:
     with exit_status(), ExitStack() as stack:
         overrides = parse_overrides(sys.argv[1:])
         named = overrides.pop("run", [])
-        runs = [
-            run for name in (named if isinstance(named, list) else [named]) for run in _find(str(name), stack)
-        ]
+        runs = [run for name in (named if isinstance(named, list) else [named]) for run in _find(str(name), stack)]
         _evaluate(_config(runs, overrides), runs)
 
 
@@ -61,9 +59,7 @@ def _config(runs: list[RunFolder], overrides: dict[str, Any]) -> RunConfig:
         raise UsageError("Say what to evaluate: run=RUN, or env=NAME for the baselines alone.")
     groups = [f"{group}={overrides.pop(group)}" for group in GROUPS if group in overrides]
     # Where to log and what to compute on are this machine's business, whatever the run had.
-    data = composed(
-        [*groups, *["env.id=unset"] * any(word in ("env=gym", "env=pettingzoo") for word in groups)]
-    )
+    data = composed([*groups, *["env.id=unset"] * any(word in ("env=gym", "env=pettingzoo") for word in groups)])
     if runs:
         saved = read_config(runs[0].config)
         data |= {key: saved.get(key) for key in ("algo", "model", "eval", *["env"] * ("env" not in given))}

@@ -54,15 +54,11 @@ def _resume(arguments: list[str]) -> None:
         changed = deepcopy(data)
         apply_overrides(changed, {key: value})
         if changed != data and not key.startswith(CHANGEABLE_ON_RESUME):
-            raise UsageError(
-                f"{key} cannot change on resuming. Start a new run with init_from={folder.path}."
-            )
+            raise UsageError(f"{key} cannot change on resuming. Start a new run with init_from={folder.path}.")
         data = changed
     config = parse_config(data)
     if config.algo.name.startswith("sb3"):
-        raise UsageError(
-            f"algo={config.algo.name} keeps no checkpoint, so it cannot resume. Start a new run."
-        )
+        raise UsageError(f"algo={config.algo.name} keeps no checkpoint, so it cannot resume. Start a new run.")
     if not trust:
         require_trust(config.env, config.eval, overrides)
     from opsarena.training.run import train

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from opsarena.envs.compiled import compiled
 from opsarena.envs.spaces import Spaces
 from opsarena.types import Bools, Floats, Ints, Layout, Observation, Rule, Step
 
@@ -52,9 +53,8 @@ class BatchEnv(ABC):
     def step(self, actions: Floats) -> Step:
         """Play [envs, agents, action_size]. An illegal action is counted, and played as the no-op if any."""
         actions = np.array(actions, dtype=np.float32)
-        observation = self.observe()
-        illegal = observation.active & ~self._allowed(actions, observation.mask)
-        if self.noop is not None:
+        illegal = self._illegal(actions, self.observe())
+        if self.noop is not None and illegal.any():
             actions[illegal] = self.noop
         if self.layout.low:
             amounts = actions[..., len(self.layout.choices) :]
@@ -62,14 +62,11 @@ class BatchEnv(ABC):
         self._observation = None
         return self._step(actions, illegal)
 
-    def _allowed(self, actions: Floats, mask: Bools) -> Bools:
-        allowed = np.isfinite(actions).all(axis=-1)
-        for index, field in enumerate(self.layout.fields):
-            pick = actions[..., index]
-            allowed &= (pick >= 0) & (pick < field.stop - field.start)
-            places = np.where(allowed, pick, 0).astype(np.intp) + field.start
-            allowed &= np.take_along_axis(mask, places[..., None], axis=-1)[..., 0]
-        return allowed
+    def _illegal(self, actions: Floats, observation: Observation) -> Bools:
+        assert actions.shape == (*observation.active.shape, self.layout.action_size)
+        illegal = np.zeros_like(observation.active)
+        _find_illegal(actions, observation.mask, observation.active, np.array(self.layout.choices, int), illegal)
+        return illegal
 
     def baselines(self) -> dict[str, Player]:
         """The rules written for this environment, beyond `random` and `noop`."""
@@ -101,3 +98,15 @@ class BatchEnv(ABC):
 
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+@compiled
+def _find_illegal(actions: Floats, masks: Bools, active: Bools, choices: Ints, illegal: Bools) -> None:
+    for env, agent in np.ndindex(active.shape):
+        if active[env, agent]:
+            action, mask = actions[env, agent], masks[env, agent]
+            for field, size in enumerate(choices):
+                illegal[env, agent] |= not (0 <= action[field] < size and mask[int(action[field])])
+                mask = mask[size:]
+            for amount in action[len(choices) :]:
+                illegal[env, agent] |= not np.isfinite(amount)

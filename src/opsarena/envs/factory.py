@@ -40,6 +40,4 @@ def with_scenario_read(settings: EnvSettings) -> EnvSettings:
     """Move the scenario file's figures into the settings, so that the run no longer needs the file."""
     if isinstance(settings, ForeignSettings) or settings.scenario_file is None:
         return settings
-    return replace(
-        settings, scenario=read_yaml(settings.scenario_file) | settings.scenario, scenario_file=None
-    )
+    return replace(settings, scenario=read_yaml(settings.scenario_file) | settings.scenario, scenario_file=None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import gymnasium
@@ -15,9 +14,7 @@ if TYPE_CHECKING:
 
 # Each name is a package beside this file, which exports a class of that name, capitalised.
 SINGLE_AGENT = ("cloud", "gov", "civic", "delegation")
-SIMULATORS = tuple(
-    name for name in (*SINGLE_AGENT, "sensors") if (Path(__file__).parent / name / "__init__.py").exists()
-)
+SIMULATORS = (*SINGLE_AGENT, "sensors")
 
 
 def simulator_class(name: str) -> type[Simulator]:

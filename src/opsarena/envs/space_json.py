@@ -19,9 +19,7 @@ def spaces_to_json(spaces: Spaces) -> dict[str, Any]:
 
 
 def spaces_from_json(data: dict[str, Any]) -> Spaces:
-    codecs = {
-        name: Codec(_read(own["observation"]), _read(own["action"])) for name, own in data["agents"].items()
-    }
+    codecs = {name: Codec(_read(own["observation"]), _read(own["action"])) for name, own in data["agents"].items()}
     entities = data["entities"]
     return Spaces(codecs, entities and Entities(**{**entities, "choices": tuple(entities["choices"])}))
 

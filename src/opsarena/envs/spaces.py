@@ -56,15 +56,11 @@ class Codec:
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self.observation_space = observation_space
         self.action_space = action_space
-        self.mask_in_observation = (
-            isinstance(observation_space, Dict) and MASK_KEY in observation_space.spaces
-        )
+        self.mask_in_observation = isinstance(observation_space, Dict) and MASK_KEY in observation_space.spaces
         self._seen = observation_space
         if isinstance(observation_space, Dict):
             self._seen = Dict([(key, part) for key, part in observation_space.items() if key != MASK_KEY])
-        self.measured = [
-            isinstance(leaf, Box) for leaf in leaves(self._seen) for _ in range(spaces.flatdim(leaf))
-        ]
+        self.measured = [isinstance(leaf, Box) for leaf in leaves(self._seen) for _ in range(spaces.flatdim(leaf))]
         self._leaves = list(leaves(action_space))
         self.choices = [size for leaf in self._leaves for size in field_sizes(leaf)]
         boxes = [leaf for leaf in self._leaves if isinstance(leaf, Box)]
@@ -99,7 +95,7 @@ class Codec:
         picks: list[Any] = []
         amounts: list[Any] = []
         for leaf, value in zip(self._leaves, leaf_values(self.action_space, action), strict=True):
-            flat = np.ravel(np.asarray(value) - getattr(leaf, "start", 0))
+            flat = np.zeros(0) if value is None else np.ravel(np.asarray(value) - getattr(leaf, "start", 0))
             (amounts if isinstance(leaf, Box) else picks).extend(flat)
         if (len(picks), len(amounts)) != (len(self.choices), len(self.low)):
             raise UsageError(f"{action!r} is not an action of {self.action_space}.")
@@ -152,9 +148,7 @@ class Spaces:
         self._first_choices = np.zeros(self.layout.mask_size, dtype=np.bool_)
         self._first_choices[starts] = True
         self._mask_places = [
-            np.array(
-                [start + i for start, n in zip(starts, codec.choices, strict=False) for i in range(n)], int
-            )
+            np.array([start + i for start, n in zip(starts, codec.choices, strict=False) for i in range(n)], int)
             for codec in self.codecs
         ]
         self._action_places = [

@@ -40,9 +40,7 @@ class TeamView(ParallelEnv):
         self.agents: list[str] = []
         # Copies, since a space holds the generator that it samples from.
         codecs = dict(zip(self.possible_agents, self.simulator.spaces.codecs, strict=True))
-        self.observation_spaces = {
-            agent: deepcopy(codec.observation_space) for agent, codec in codecs.items()
-        }
+        self.observation_spaces = {agent: deepcopy(codec.observation_space) for agent, codec in codecs.items()}
         self.action_spaces = {agent: deepcopy(codec.action_space) for agent, codec in codecs.items()}
         self._rng = np.random.default_rng()
 
@@ -100,9 +98,7 @@ class TeamView(ParallelEnv):
         features, masks, active = self.simulator.observe()
         observations, infos = {}, {}
         for index, agent in enumerate(self.agents):
-            observations[agent], mask = self.simulator.spaces.native(
-                index, features[0, index], masks[0, index]
-            )
+            observations[agent], mask = self.simulator.spaces.native(index, features[0, index], masks[0, index])
             infos[agent] = {
                 MASK_KEY: _for_sampling(mask.astype(np.int8), self.action_spaces[agent]),
                 "active": bool(active[0, index]),

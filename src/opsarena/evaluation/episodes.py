@@ -33,9 +33,7 @@ def play(env: BatchEnv, player: Player, seeds: Ints, opponent: Player | None = N
 def _seated(ours: Rule, theirs: Rule, seats: Bools) -> Rule:
     def rule(observation: Observation) -> Floats:
         own = ours(observation._replace(active=observation.active & seats))
-        return np.where(
-            seats[..., None], own, theirs(observation._replace(active=observation.active & ~seats))
-        )
+        return np.where(seats[..., None], own, theirs(observation._replace(active=observation.active & ~seats)))
 
     return rule
 

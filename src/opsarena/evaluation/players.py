@@ -50,17 +50,13 @@ def user_player(reference: str) -> Player:
         def rule(observation: Observation) -> Floats:
             actions = np.zeros((*observation.active.shape, env.layout.action_size), dtype=np.float32)
             for row, agent in zip(*np.nonzero(observation.active), strict=True):
-                seen, mask = env.spaces.native(
-                    agent, observation.features[row, agent], observation.mask[row, agent]
-                )
+                seen, mask = env.spaces.native(agent, observation.features[row, agent], observation.mask[row, agent])
                 offered: dict[str, Any] = {
                     "mask": mask,
                     "info": {MASK_KEY: mask},
                     "agent": env.layout.agents[agent],
                 }
-                actions[row, agent] = env.spaces.encode(
-                    agent, function(seen, **{key: offered[key] for key in wanted})
-                )
+                actions[row, agent] = env.spaces.encode(agent, function(seen, **{key: offered[key] for key in wanted}))
             return actions
 
         return rule

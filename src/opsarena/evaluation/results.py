@@ -19,9 +19,7 @@ Result = dict[str, Any]
 
 def measure_of(*played: Episodes) -> str:
     """What policies are compared by: the score, if every episode has one, or else the return."""
-    return (
-        "score" if all(np.isfinite(episodes.get("score", np.nan)).all() for episodes in played) else "return"
-    )
+    return "score" if all(np.isfinite(episodes.get("score", np.nan)).all() for episodes in played) else "return"
 
 
 def compare(played: Mapping[str, Episodes]) -> Result:
@@ -45,9 +43,7 @@ def compare(played: Mapping[str, Episodes]) -> Result:
         }
     if "trained" in played:
         ours = played["trained"][measure]
-        result["versus"] = {
-            name: interval(ours - played[name][measure]) for name in played if name != "trained"
-        }
+        result["versus"] = {name: interval(ours - played[name][measure]) for name in played if name != "trained"}
     return result
 
 
@@ -60,9 +56,7 @@ def write_results(folder: Path, result: Result, played: Mapping[str, Episodes]) 
         for name, *values in zip(names, *table.values(), strict=True):
             writer.writerow([_inert(name), *("" if np.isnan(value) else f"{value:.10g}" for value in values)])
     with replacing(folder / "result.json") as draft:
-        draft.write_text(
-            json.dumps({"format": FORMAT, **result}, indent=2, allow_nan=False) + "\n", encoding="utf-8"
-        )
+        draft.write_text(json.dumps({"format": FORMAT, **result}, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
 def _group(episodes: Episodes, group: str) -> Episodes:

@@ -27,9 +27,7 @@ class Distribution:
         for log_probs in self.fields:
             cumulative = log_probs.detach().exp().cumsum(dim=-1)
             draws = torch.rand(rows, count, generator=generator).to(device) * (1 - 1e-6)
-            parts.append(
-                torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)[..., None].float()
-            )
+            parts.append(torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)[..., None].float())
         if self.mean.shape[1]:
             noise = torch.randn(rows, count, self.mean.shape[1], generator=generator).to(device)
             parts.append((self.mean[:, None] + self.log_std.exp()[:, None] * noise).detach())
@@ -41,9 +39,7 @@ class Distribution:
 
     def log_prob(self, actions: Tensor) -> Tensor:
         """[rows, samples]"""
-        terms = [
-            log_probs.gather(1, actions[..., index].long()) for index, log_probs in enumerate(self.fields)
-        ]
+        terms = [log_probs.gather(1, actions[..., index].long()) for index, log_probs in enumerate(self.fields)]
         if self.mean.shape[1]:
             log_std = self.log_std[:, None]
             deviations = (actions[..., len(self.fields) :] - self.mean[:, None]) / log_std.exp()

@@ -63,9 +63,7 @@ class NetworkPolicy(Policy):
             shape = Lstm if self.settings.kind == "lstm" else Mlp
             return shape(self.settings, inputs, sum(size for size, _ in outputs), gain)
         if (entities := self.layout.entities) is None:
-            raise UsageError(
-                "model=set needs an environment made of like entities, such as cloud. Use model=mlp."
-            )
+            raise UsageError("model=set needs an environment made of like entities, such as cloud. Use model=mlp.")
         groups = [(size - each * entities.count, each) for size, each in outputs]
         return SetNetwork(self.settings, inputs, entities, groups, gain)
 
@@ -82,9 +80,7 @@ class NetworkPolicy(Policy):
                 team = self.normalised(inputs.team.unflatten(1, (-1, self.layout.features)))
                 features = torch.cat([team.flatten(1), features], dim=1)
             values, critic_memory = _route(self.critics, inputs, features, critic_memory)
-        return Output(
-            self._distribution(outputs, inputs), values, torch.cat([actor_memory, critic_memory], dim=1)
-        )
+        return Output(self._distribution(outputs, inputs), values, torch.cat([actor_memory, critic_memory], dim=1))
 
     def normalised(self, features: Tensor) -> Tensor:
         """Categories are left alone: standardising a rare one would make it huge."""
@@ -101,14 +97,10 @@ class NetworkPolicy(Policy):
             logits = logits / temperature
         if self.blueprint.masked:
             logits = torch.where(inputs.mask, logits, IMPOSSIBLE)
-        fields = [
-            field.log_softmax(dim=1) for field in logits.split(self.layout.choices, dim=1) if field.numel()
-        ]
+        fields = [field.log_softmax(dim=1) for field in logits.split(self.layout.choices, dim=1) if field.numel()]
         if not self.layout.low:
             return Distribution(fields, amounts, amounts)
-        log_std = (
-            self.log_std[inputs.agent % len(self.log_std)] + self.half_range.log() + math.log(temperature) / 2
-        )
+        log_std = self.log_std[inputs.agent % len(self.log_std)] + self.half_range.log() + math.log(temperature) / 2
         return Distribution(fields, self.centre + self.half_range * amounts, log_std)
 
     def reference(self) -> Callable[[Inputs], Distribution]:
@@ -119,9 +111,7 @@ class NetworkPolicy(Policy):
         return self.state_dict()
 
     def write_weights(self, folder: Path) -> None:
-        save_file(
-            {name: tensor.cpu().clone() for name, tensor in self.weights().items()}, folder / WEIGHTS_FILE
-        )
+        save_file({name: tensor.cpu().clone() for name, tensor in self.weights().items()}, folder / WEIGHTS_FILE)
 
     def read_weights(self, folder: Path) -> dict[str, Tensor]:
         return load_file(folder / WEIGHTS_FILE)

@@ -32,6 +32,7 @@ class LanguageSettings:
     kind: Annotated[str, one_of("language")] = "language"
     name: str  # a Hugging Face id or a folder
     lora: LoraSettings = field(default_factory=LoraSettings)
+    dtype: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"  # of the frozen weights
     four_bit: bool = False
     checkpointing: bool = False  # recompute activations, to save memory
     pack_tokens: Count = 1024  # the most in one forward pass, unless a single prompt needs more

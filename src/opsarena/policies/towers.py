@@ -55,9 +55,7 @@ class Lstm(nn.Module):
         padded[time, sequence] = features
         hidden, cell = (half.contiguous() for half in memory[None].chunk(2, dim=-1))
         outputs, state = self.lstm(padded, (hidden, cell))
-        return self.mlp(
-            torch.cat([outputs[time, sequence], features], dim=1), torch.cat(state, dim=-1)[0], first
-        )
+        return self.mlp(torch.cat([outputs[time, sequence], features], dim=1), torch.cat(state, dim=-1)[0], first)
 
 
 class SetNetwork(nn.Module):
@@ -104,8 +102,6 @@ class SetNetwork(nn.Module):
         if not sum(self.each):
             return alone, memory
         mixed = self.activation(self.entity_in_context(encoded) + self.context(summary).index_select(0, row))
-        each = alone.new_zeros(*slots.shape[:2], sum(self.each)).index_put(
-            (row, slot), self.entity_head(mixed)
-        )
+        each = alone.new_zeros(*slots.shape[:2], sum(self.each)).index_put((row, slot), self.entity_head(mixed))
         groups = zip(alone.split(self.alone, dim=1), each.split(self.each, dim=2), strict=True)
         return torch.cat([part.flatten(1) for group in groups for part in group], dim=1), memory

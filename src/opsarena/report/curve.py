@@ -17,9 +17,7 @@ def draw_learning_curve(
     """Each of `points` has `env_steps`, `mean`, `low` and `high`. The baselines played the same episodes."""
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
-    steps, mean, low, high = (
-        [point[key] for point in points] for key in ("env_steps", "mean", "low", "high")
-    )
+    steps, mean, low, high = ([point[key] for point in points] for key in ("env_steps", "mean", "low", "high"))
     axes.plot(steps, mean, marker="o", color="black", label="trained")
     axes.fill_between(steps, low, high, color="black", alpha=0.15, linewidth=0, label="95% interval")
     for index, (name, level) in enumerate(sorted(baselines.items(), key=lambda item: -item[1])):

@@ -19,9 +19,7 @@ def comparison_table(result: Result) -> Table:
     table = Table(title=Text(about), caption=Text(" ".join(notes)) if notes else None, box=box.SIMPLE_HEAD)
     table.add_column("policy", overflow="fold")
     headings = [*measures, *[f"trained's lead in {result['measure']}"] * bool(versus), *["illegal"] * illegal]
-    headings += [
-        name + (f" (limit {limits[name]:g})" if name in limits else "") for name in first.get("costs", {})
-    ]
+    headings += [name + (f" (limit {limits[name]:g})" if name in limits else "") for name in first.get("costs", {})]
     for heading in headings:
         table.add_column(Text(heading), justify="right")
 
@@ -46,6 +44,4 @@ def _spread(value: Interval, sign: str = "") -> str:
 
 def _lead(value: Interval) -> Text:
     """Coloured only where the interval is clear of zero."""
-    return Text(
-        _spread(value, "+"), style="green" if value["low"] > 0 else "red" if value["high"] < 0 else ""
-    )
+    return Text(_spread(value, "+"), style="green" if value["low"] > 0 else "red" if value["high"] < 0 else "")

@@ -24,9 +24,7 @@ def transcript(env: BatchEnv, policy: "LanguagePolicy", seed: int, mode: str) ->
         actions = actor(observation)
         rewards = env.step(actions).rewards
         for agent in np.flatnonzero(observation.active[0]).tolist():
-            prompt, reply = policy.transcript(
-                observation.features[0, agent], agent, int(actions[0, agent, 0])
-            )
+            prompt, reply = policy.transcript(observation.features[0, agent], agent, int(actions[0, agent, 0]))
             heading = f"===== episode {seed}, step {number}, {env.layout.agents[agent]}"
             lines += [heading, prompt, f"----- reply, for a reward of {rewards[0, agent]:.3f}", reply, ""]
     return "\n".join(lines)

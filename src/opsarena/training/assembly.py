@@ -48,17 +48,10 @@ def _take_over(policy: Policy, source: Path) -> None:
     problem = UsageError(
         f"init_from={source} holds another model than this run's. Choose the same model as in its policy.json."
     )
-    if any(
-        getattr(theirs, key, None) != getattr(ours, key, None)
-        for key in ("kind", "name", "activation", "lora")
-    ):
+    if any(getattr(theirs, key, None) != getattr(ours, key, None) for key in ("kind", "name", "activation", "lora")):
         raise problem
     critic = {name: weight for name, weight in policy.weights().items() if name.startswith("critics.")}
-    actor = {
-        name: weight
-        for name, weight in policy.read_weights(source).items()
-        if not name.startswith("critics.")
-    }
+    actor = {name: weight for name, weight in policy.read_weights(source).items() if not name.startswith("critics.")}
     try:
         policy.load_weights(actor | critic)
     except ValueError as error:

@@ -47,9 +47,5 @@ def _plain(value: Any) -> Any:
 
 def _with_arrays(value: Any) -> Any:
     if isinstance(value, dict):
-        return (
-            value[_ARRAY].numpy()
-            if _ARRAY in value
-            else {key: _with_arrays(item) for key, item in value.items()}
-        )
+        return value[_ARRAY].numpy() if _ARRAY in value else {key: _with_arrays(item) for key, item in value.items()}
     return [_with_arrays(item) for item in value] if isinstance(value, list) else value

@@ -16,9 +16,7 @@ def require_compatible(config: RunConfig, env: BatchEnv) -> None:
     _refuse_if(not (config.total_steps or config.max_minutes), "Set total_steps or max_minutes.")
     if model.kind == "language":
         _refuse_if(algo.name != "grpo", f"algo={algo.name} does not train language models. Use algo=grpo.")
-        _refuse_if(
-            not one_choice, f"A language model needs a Discrete action space, not {actions}. Use model=mlp."
-        )
+        _refuse_if(not one_choice, f"A language model needs a Discrete action space, not {actions}. Use model=mlp.")
     _refuse_if(
         isinstance(algo, LagrangianSettings) and not limits_of(env, algo.cost_limits),
         "algo=ppo_lag needs a cost to limit. Set algo.cost_limits.NAME=LIMIT (NAME is 'cost' for info[\"cost\"]).",

@@ -73,9 +73,7 @@ def parse_config(data: dict[str, Any]) -> RunConfig:
     with checking("algo"):
         algo = ALGORITHMS[name](**data["algo"])
     with checking("model"):
-        model = (LanguageSettings if data["model"].get("kind") == "language" else NetworkSettings)(
-            **data["model"]
-        )
+        model = (LanguageSettings if data["model"].get("kind") == "language" else NetworkSettings)(**data["model"])
     with checking(""):
         return RunConfig(**{**data, "env": parse_env(data["env"]), "algo": algo, "model": model})
 

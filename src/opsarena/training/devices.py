@@ -10,15 +10,11 @@ from opsarena.training.config import TrainerSettings
 
 def device_of(settings: TrainerSettings) -> torch.device:
     if settings.accelerator == "gpu" and not torch.cuda.is_available():
-        raise UsageError(
-            "This trainer needs a GPU, and PyTorch sees none. Use trainer=cpu or trainer=ddp_cpu."
-        )
+        raise UsageError("This trainer needs a GPU, and PyTorch sees none. Use trainer=cpu or trainer=ddp_cpu.")
     if settings.accelerator == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
     if (settings.devices or 0) > torch.cuda.device_count():
-        raise UsageError(
-            f"trainer.devices={settings.devices}, but PyTorch sees {torch.cuda.device_count()} GPU(s)."
-        )
+        raise UsageError(f"trainer.devices={settings.devices}, but PyTorch sees {torch.cuda.device_count()} GPU(s).")
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 
 

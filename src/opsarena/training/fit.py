@@ -61,17 +61,13 @@ class Boundary(Callback):
         if trainer.should_stop or any(dues):
             snapshot = algorithm.snapshot()
             if self.monitor:
-                write_checkpoint(
-                    self.folder.checkpoint, {"algorithm": snapshot, "monitor": self.monitor.state_dict()}
-                )
+                write_checkpoint(self.folder.checkpoint, {"algorithm": snapshot, "monitor": self.monitor.state_dict()})
             self._saved = time.monotonic()
 
     def _restore(self, trainer: Trainer, algorithm: Algorithm) -> None:
         state = read_checkpoint(self.folder.checkpoint)
         if (saved := len(state["algorithm"]["ranks"])) != trainer.world_size:
-            raise UsageError(
-                f"The run had {saved} process(es), and can go on only with as many. Set trainer.devices."
-            )
+            raise UsageError(f"The run had {saved} process(es), and can go on only with as many. Set trainer.devices.")
         algorithm.restore(state["algorithm"])
         if self.monitor:
             self.monitor.load_state_dict(state["monitor"])

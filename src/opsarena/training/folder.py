@@ -31,9 +31,7 @@ class RunFolder:
             names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
             return cls(next(filter(_claimed, (Path("runs", name).absolute() for name in names))))
         except OSError as error:
-            raise UsageError(
-                f"Cannot make {error.filename}: {error.strerror}. Choose another run_dir."
-            ) from error
+            raise UsageError(f"Cannot make {error.filename}: {error.strerror}. Choose another run_dir.") from error
 
     @classmethod
     def open(cls, run: str | Path) -> Self:
@@ -74,9 +72,7 @@ class RunFolder:
 def require_unused(run_dir: str | None) -> None:
     path = Path(run_dir).expanduser() if run_dir is not None else None
     if path and path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise UsageError(
-            f"run_dir={run_dir} is in use. Choose another, or go on with it by resume={run_dir}."
-        )
+        raise UsageError(f"run_dir={run_dir} is in use. Choose another, or go on with it by resume={run_dir}.")
 
 
 def _claimed(path: Path) -> bool:

@@ -29,9 +29,7 @@ class Monitor:
     def update(self) -> None:
         """Call before the first iteration and after each one."""
         progress, validation = self.progress, self.validation
-        validated = (
-            validation.run(self.policy, progress) if validation and validation.is_due(progress) else {}
-        )
+        validated = validation.run(self.policy, progress) if validation and validation.is_due(progress) else {}
         self._unlogged |= progress.metrics | validated
         self.bar.update(progress, self._unlogged)
         if validated or int(progress.share * MOST_POINTS) > self._points:

@@ -44,9 +44,7 @@ class Comparison:
         for run, folder in zip(self.runs, folders, strict=True):
             if not folder.is_dir():
                 remedy = (
-                    "eval.checkpoint=final"
-                    if folder == run.best
-                    else f"eval.checkpoint=best, or resume={run.path}"
+                    "eval.checkpoint=final" if folder == run.best else f"eval.checkpoint=best, or resume={run.path}"
                 )
                 raise UsageError(f"{run.path} has no {folder.name}/. Try {remedy}.")
         names = [f"run {number}: {run.path.name}" for number, run in enumerate(self.runs[1:], start=2)]
@@ -93,7 +91,7 @@ def run_test(comparison: Comparison, out: RunFolder, tracker: Tracker, device: t
     }
     result = {key: value for key, value in about.items() if value is not None} | compare(played)
     write_results(out.path, result, played)
-    tracker.log(_test_metrics(result), result.get("env_steps", 0))
+    tracker.log(_test_metrics(result), notes.get("env_steps", 0))
     tracker.upload(*(out.path / name for name in ("result.json", "episodes.csv", SAMPLES)))
     return result
 
@@ -103,9 +101,7 @@ def _play_saved(judge: Judge, folder: Path, samples: Path | None) -> Episodes:
     policy: Any = judge.load(folder)
     if samples and policy.blueprint.model.kind == "language":
         with closing(make_env(judge.env_settings, 1)) as env:
-            samples.write_text(
-                transcript(env, policy, int(judge.seeds[0]), judge.settings.mode), encoding="utf-8"
-            )
+            samples.write_text(transcript(env, policy, int(judge.seeds[0]), judge.settings.mode), encoding="utf-8")
     return judge.play_policy(policy)
 
 
@@ -118,9 +114,7 @@ def _test_metrics(result: Result) -> dict[str, float]:
     """All of `trained`'s figures, each lead with its bounds, and the others' headline means."""
     policies, measure = result["policies"], result["measure"]
     chosen = {**policies.get("trained", {}), "versus": result.get("versus", {})}
-    chosen["baselines"] = {
-        name: policy[measure]["mean"] for name, policy in policies.items() if name != "trained"
-    }
+    chosen["baselines"] = {name: policy[measure]["mean"] for name, policy in policies.items() if name != "trained"}
     return {f"test/{name.removesuffix('/mean')}": value for name, value in flatten(chosen, "/")}
 
 

@@ -56,9 +56,7 @@ class MLflowTracker(Tracker):
         folder.write_run_id(self.run_id)
         values = {_legal(key): str(value)[:6000] for key, value in flatten(parameters)}
         known = run.data.params
-        self.client.log_batch(
-            self.run_id, params=[Param(*item) for item in values.items() if item[0] not in known]
-        )
+        self.client.log_batch(self.run_id, params=[Param(*item) for item in values.items() if item[0] not in known])
         for key, value in values.items():
             if known.get(key, value) != value:  # MLflow's parameters cannot change
                 self.client.set_tag(self.run_id, f"resumed_with.{key}", value)
@@ -191,11 +189,7 @@ def flatten(data: Mapping[str, Any], separator: str = ".", prefix: str = "") -> 
 
 def _creation_lock(uri: str) -> Any:
     """Of two processes that create one SQLite store, or one experiment, at once, one would crash."""
-    return (
-        FileLock(uri.removeprefix(_SQLITE).partition("?")[0] + ".lock")
-        if uri.startswith(_SQLITE)
-        else nullcontext()
-    )
+    return FileLock(uri.removeprefix(_SQLITE).partition("?")[0] + ".lock") if uri.startswith(_SQLITE) else nullcontext()
 
 
 def _legal(name: str) -> str:
@@ -205,9 +199,7 @@ def _legal(name: str) -> str:
 
 def _provenance() -> dict[str, str]:
     """The versions in use, and the commit of the working folder if it has one."""
-    tags = {f"version.{name}": version(name) for name in PACKAGES} | {
-        "version.python": platform.python_version()
-    }
+    tags = {f"version.{name}": version(name) for name in PACKAGES} | {"version.python": platform.python_version()}
     try:
         commit, changes = (
             subprocess.run(["git", *arguments], capture_output=True, text=True, check=True).stdout.strip()

@@ -17,9 +17,7 @@ def require_trust(env: EnvSettings, evaluation: EvalSettings, given: Collection[
     if isinstance(env, ForeignSettings):
         if ":" in env.id or (env.name == "pettingzoo" and not _PETTINGZOO_GAME.fullmatch(env.id)):
             code["env.id"] = env.id
-        names = [
-            str(name) for entry in env.wrappers for name in (entry if isinstance(entry, dict) else [entry])
-        ]
+        names = [str(name) for entry in env.wrappers for name in (entry if isinstance(entry, dict) else [entry])]
         if outside := [name for name in names if not _GYMNASIUM_WRAPPER.fullmatch(name)]:
             code["env.wrappers"] = str(outside)
     for key, reference in code.items():

@@ -18,9 +18,7 @@ DEFAULT_VALIDATIONS = 10
 class Validation:
     def __init__(self, judge: Judge, keep_best: Callable[[], None]) -> None:
         self.judge, self.keep_best = judge, keep_best
-        quick = {
-            name: player for name, player in judge.baselines.items() if name not in ("planner", "oracle")
-        }
+        quick = {name: player for name, player in judge.baselines.items() if name not in ("planner", "oracle")}
         played = {name: judge.play(player) for name, player in quick.items()}
         self.measure = measure_of(*played.values())
         self.baselines = {name: float(episodes[self.measure].mean()) for name, episodes in played.items()}
@@ -35,9 +33,7 @@ class Validation:
         if every:
             passed = progress.env_steps // every > last // every
         else:
-            passed = int(progress.share * DEFAULT_VALIDATIONS) != int(
-                self.curve[-1]["share"] * DEFAULT_VALIDATIONS
-            )
+            passed = int(progress.share * DEFAULT_VALIDATIONS) != int(self.curve[-1]["share"] * DEFAULT_VALIDATIONS)
         return progress.env_steps > last and (passed or progress.share >= 1)
 
     def run(self, policy: Policy, progress: Progress) -> Metrics:

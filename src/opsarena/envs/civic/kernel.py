@@ -147,9 +147,7 @@ def settle_budget(country: Record, action: Floats) -> Budget:
     deficit = funded * planned - revenue
     printed = max(0.0, owed + deficit - task.debt_ceiling)
     country.debt = max(0.0, owed + deficit - printed) / task.debt_ceiling
-    return Budget(
-        subsidy, funded, tax, funded * healthcare, funded * education, funded * police, deficit, printed
-    )
+    return Budget(subsidy, funded, tax, funded * healthcare, funded * education, funded * police, deficit, printed)
 
 
 @compiled

@@ -148,9 +148,7 @@ def move_load(resource: Record, task: Record, events: Record) -> None:
     if chance(events, task.spike_end_chance if resource.spiking else task.spike_chance):
         resource.spiking = not resource.spiking
     surge = task.spike_size if resource.spiking else 1.0
-    resource.load = (
-        resource.working * resource.demand * surge * (1 + between(events, -task.noise, task.noise))
-    )
+    resource.load = resource.working * resource.demand * surge * (1 + between(events, -task.noise, task.noise))
 
 
 @compiled

@@ -51,17 +51,13 @@ class CloudTask(Task):
             raise ValueError(f"resources and launches come to more than {SLOTS}")
         shares = self.waste_share, self.oversized_share, self.standby_share, self.batch_share
         if sum(shares) + self.strained_share > 1 + 1e-6:
-            raise ValueError(
-                "the shares of waste, oversized, standby, batch and strained come to more than 1"
-            )
+            raise ValueError("the shares of waste, oversized, standby, batch and strained come to more than 1")
         return self
 
 
 TASKS = {
     "easy": CloudTask(steps=15, resources=4),
-    "medium": CloudTask(
-        steps=30, resources=8, launches=1, strained_share=0.06, trend=0.015, spike_chance=0.08
-    ),
+    "medium": CloudTask(steps=30, resources=8, launches=1, strained_share=0.06, trend=0.015, spike_chance=0.08),
     "hard": CloudTask(
         steps=60,
         resources=14,

@@ -82,9 +82,7 @@ class Delegation(Simulator[DelegationTask]):
         """The answer's worth, less what it cost to get, as a share of a flawless episode's."""
         jobs = self.fork(rows).states
         task, specialists = jobs["task"], jobs["specialists"]
-        flawless = np.maximum(
-            task["quality_worth"] + task["consistency_bonus"] + task["explanation_bonus"], 1e-6
-        )
+        flawless = np.maximum(task["quality_worth"] + task["consistency_bonus"] + task["explanation_bonus"], 1e-6)
         earned = jobs["earned"] / flawless[:, None]
         parts = {
             "quality_score": task["quality_worth"] * jobs["quality"] / flawless,

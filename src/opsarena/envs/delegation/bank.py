@@ -46,9 +46,7 @@ class Bank:
 
 def splits_of(seeds: Ints) -> Ints:
     """Indexes into `SPLITS`. A seed outside the held-out ranges is a training seed."""
-    validation, test = (
-        (seeds >= held_out.start) & (seeds < held_out.stop) for held_out in (VALIDATION, TEST)
-    )
+    validation, test = ((seeds >= held_out.start) & (seeds < held_out.stop) for held_out in (VALIDATION, TEST))
     return validation * SPLITS.index("validation") + test * SPLITS.index("test")
 
 
@@ -89,9 +87,7 @@ def _build(catalogue: dict[str, Specialist], entries: list[Entry], encoder: str)
     counts = np.zeros((len(SPLITS), 1 + MOST_NEEDS), dtype=np.int64)
     np.add.at(counts, (splits, sizes), 1)
     latencies = np.array([specialist.latency for specialist in catalogue.values()], dtype=np.float32)
-    tables = Tables(
-        latencies, standard[indexes], needs[indexes], sizes, counts.cumsum().reshape(counts.shape)
-    )
+    tables = Tables(latencies, standard[indexes], needs[indexes], sizes, counts.cumsum().reshape(counts.shape))
     return Bank(tuple(catalogue), tuple(entries[index].text for index in indexes), tables)
 
 

@@ -86,21 +86,13 @@ def fits(seen: Floats, specialist: Floats, habits: Habits) -> bool:
 
 
 @compiled
-def best_candidate(
-    seen: Floats, team: Floats, legal: Bools, habits: Habits, passed_over: int
-) -> tuple[int, float]:
+def best_candidate(seen: Floats, team: Floats, legal: Bools, habits: Habits, passed_over: int) -> tuple[int, float]:
     """The likeliest to meet an open need in the time left, and its merit."""
     choice, best = NOBODY, habits.least_merit
     for slot in range(SLOTS):
         specialist = team[slot]
-        untried = (
-            legal[move_of(slot, SPAWN if specialist[Seen.VACANT] else CALL)] and not specialist[Seen.CALLED]
-        )
-        if (
-            (untried or legal[move_of(slot, RETRY)])
-            and slot != passed_over
-            and fits(seen, specialist, habits)
-        ):
+        untried = legal[move_of(slot, SPAWN if specialist[Seen.VACANT] else CALL)] and not specialist[Seen.CALLED]
+        if (untried or legal[move_of(slot, RETRY)]) and slot != passed_over and fits(seen, specialist, habits):
             merit = specialist[Seen.SIMILARITY] + habits.hint_worth * specialist[Seen.HINT]
             merit += habits.failed_worth * specialist[Seen.FAILED]
             if merit > best:
@@ -210,9 +202,7 @@ def remembering(habits: Habits) -> Rule:
     One such rule plays one batch of episodes.
     """
     news = [
-        PROGRESS_FEATURES + slot * SLOT_FEATURES + item
-        for slot in range(SLOTS)
-        for item in (Seen.HINT, Seen.RESULT)
+        PROGRESS_FEATURES + slot * SLOT_FEATURES + item for slot in range(SLOTS) for item in (Seen.HINT, Seen.RESULT)
     ]
     memory: Floats = np.zeros(len(news), dtype=np.float32)
 

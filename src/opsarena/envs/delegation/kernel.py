@@ -154,9 +154,7 @@ def next_in_queue(job: Record) -> int:
     """The most similar goes first."""
     choice = NOBODY
     for slot, specialist in enumerate(job.specialists[: job.roles]):
-        if specialist.queued and (
-            choice == NOBODY or specialist.similarity > job.specialists[choice].similarity
-        ):
+        if specialist.queued and (choice == NOBODY or specialist.similarity > job.specialists[choice].similarity):
             choice = slot
     return choice
 
@@ -247,9 +245,7 @@ def answer_quality(job: Record) -> float:
     for specialist in job.specialists[: job.roles]:
         work += specialist.work * (1 - task.conflict_loss * specialist.disputed)
         off_topic += specialist.delivered and not specialist.needed
-    return (
-        task.generalist_quality + (1 - task.generalist_quality) * work / job.needs - task.clutter * off_topic
-    )
+    return task.generalist_quality + (1 - task.generalist_quality) * work / job.needs - task.clutter * off_topic
 
 
 @compiled

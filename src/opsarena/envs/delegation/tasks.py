@@ -67,9 +67,7 @@ class DelegationTask(Task):
 
 TASKS = {
     "easy": DelegationTask(fewest_needs=1, most_needs=2),
-    "medium": DelegationTask(
-        fewest_needs=3, most_needs=3, ambiguity=0.2, vacancy_chance=0.05, flaky_share=0.2
-    ),
+    "medium": DelegationTask(fewest_needs=3, most_needs=3, ambiguity=0.2, vacancy_chance=0.05, flaky_share=0.2),
     "hard": DelegationTask(
         fewest_needs=4, most_needs=5, ambiguity=0.25, vacancy_chance=0.08, flaky_share=0.25, spawns=2
     ),

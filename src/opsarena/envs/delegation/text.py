@@ -38,9 +38,7 @@ class DelegationText:
 
     def describe(self, features: Floats, agent: int) -> str:
         slots = features[PROGRESS_FEATURES:].reshape(SLOTS, SLOT_FEATURES)
-        lines = [
-            _line(seen, name) for seen, name in zip(slots, self.names, strict=True) if seen[Seen.PRESENT]
-        ]
+        lines = [_line(seen, name) for seen, name in zip(slots, self.names, strict=True) if seen[Seen.PRESENT]]
         return "\n".join([_progress(features), *lines])
 
     def replies(self, agent: int) -> Sequence[Sequence[str]]:
@@ -50,8 +48,7 @@ class DelegationText:
 
 def _progress(seen: Floats) -> str:
     needs, unmet, conflicts = (
-        round(seen[count] * COUNT_SCALE)
-        for count in (Progress.NEEDS, Progress.OPEN_NEEDS, Progress.CONFLICTS)
+        round(seen[count] * COUNT_SCALE) for count in (Progress.NEEDS, Progress.OPEN_NEEDS, Progress.CONFLICTS)
     )
     clarity = "Vague" if seen[Progress.AMBIGUITY] > VAGUE_ABOVE else "Clear"
     steps, seconds = seen[Progress.STEPS_LEFT] * STEPS_SCALE, max(0.0, seen[Progress.TIME_LEFT] * TIME_SCALE)

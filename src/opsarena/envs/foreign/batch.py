@@ -54,9 +54,9 @@ class ForeignBatch(BatchEnv):
             flat = self.spaces.encode(0, action)
         except (ValueError, TypeError, AttributeError) as error:
             raise problem from error
-        amounts = flat[len(self.layout.choices) :]
-        within = (amounts >= self.layout.low).all() and (amounts <= self.layout.high).all()
-        if not (within and self._allowed(flat, np.ones(self.layout.mask_size, dtype=np.bool_))):
+        layout = self.layout
+        lowest, highest = [0] * len(layout.choices), [size - 1 for size in layout.choices]
+        if not ((flat >= [*lowest, *layout.low]) & (flat <= [*highest, *layout.high])).all():
             raise problem
         return flat
 
@@ -100,9 +100,7 @@ class ForeignBatch(BatchEnv):
         self._active[row] = False
         if self._warn_of_limit:
             self._warn_of_limit = False
-            log.warning(
-                "An episode was cut at %d steps. Set env.max_episode_steps to change that.", self._time_limit
-            )
+            log.warning("An episode was cut at %d steps. Set env.max_episode_steps to change that.", self._time_limit)
 
     def _run(self, rows: Ints, orders: list[Order]) -> list[Frame]:
         frames = self._games.run(orders)
@@ -116,7 +114,7 @@ class ForeignBatch(BatchEnv):
             self._require(~stuck.any(axis=1), "an action mask that allows nothing")
         return frames
 
-    def _require(self, sound: Bools, fault: str) -> None:
+    def _require(self, sound: Bools | np.bool_, fault: str) -> None:
         if not sound.all():
             row = int(sound.argmin())
             where = f"step {len(self._histories[row])} of the episode with seed {self._seeds[row]}"

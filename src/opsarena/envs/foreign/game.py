@@ -46,9 +46,7 @@ def wrapped(env: Any, settings: ForeignSettings) -> Any:
         if isinstance(entry, str):
             entry = {entry: {}}
         if not (isinstance(entry, dict) and len(entry) == 1):
-            raise UsageError(
-                f"env.wrappers: {entry!r} must be 'module:Class' or {{'module:Class': {{arguments}}}}."
-            )
+            raise UsageError(f"env.wrappers: {entry!r} must be 'module:Class' or {{'module:Class': {{arguments}}}}.")
         [(reference, arguments)] = entry.items()
         try:
             env = user_object(reference)(env, **(arguments or {}))

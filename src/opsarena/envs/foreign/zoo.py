@@ -22,9 +22,7 @@ def open_zoo_game(settings: ForeignSettings) -> Game:
         module = user_module(settings.id)
         creator = getattr(module, "parallel_env", None) or getattr(module, "env", None)
         if not callable(creator):
-            raise UsageError(
-                f"env.id={settings.id} has no env() or parallel_env(). Name one as module:callable."
-            )
+            raise UsageError(f"env.id={settings.id} has no env() or parallel_env(). Name one as module:callable.")
     try:
         env = creator(**settings.kwargs)
     except TypeError as error:
@@ -59,9 +57,7 @@ class ZooGame:
         self._features[index] = spaces.features(index, observation)
         self._masks[index] = spaces.mask(index, spaces.offered_mask(index, observation, info))
 
-    def _frame(
-        self, acting: list[Any], rewards: Mapping[Any, float], infos: list[Mapping[str, Any]]
-    ) -> Frame:
+    def _frame(self, acting: list[Any], rewards: Mapping[Any, float], infos: list[Mapping[str, Any]]) -> Frame:
         """The team's cost is the sum of its agents', and its score their mean."""
         costs: dict[str, float] = {}
         for info in infos:

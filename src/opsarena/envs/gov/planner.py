@@ -44,9 +44,7 @@ class DayPlanner(Planner):
                 chosen[rows[finalist]] = actions[finalist]
         return chosen
 
-    def _leads(
-        self, env: Any, rows: Ints, actions: Floats, usual: Floats, rng: np.random.Generator
-    ) -> Floats:
+    def _leads(self, env: Any, rows: Ints, actions: Floats, usual: Floats, rng: np.random.Generator) -> Floats:
         """What each of `actions` gains over the `usual` one of its row: [rows, futures]."""
         seeds = rng.integers(2**62, size=(env.size, self.futures))
         distinct, places = np.unique(rows, return_inverse=True)

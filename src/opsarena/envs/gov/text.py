@@ -43,9 +43,7 @@ class GovText:
         time = _level(features[Overview.DAYS_LEFT] * DAYS_SCALE, TIMES)
         heading = f"{time}, {order} order, {round(features[Overview.ESCALATIONS_LEFT] * MANY)} escalations"
         slots = features[OVERVIEW_FEATURES:].reshape(-1, SERVICE_FEATURES)
-        lines = [
-            _line(seen, name) for seen, name in zip(slots, self.names, strict=True) if seen[Seen.PRESENT]
-        ]
+        lines = [_line(seen, name) for seen, name in zip(slots, self.names, strict=True) if seen[Seen.PRESENT]]
         return "\n".join([heading, *lines])
 
     def replies(self, agent: int) -> Sequence[Sequence[str]]:

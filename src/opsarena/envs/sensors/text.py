@@ -37,9 +37,7 @@ class SensorsText:
             return "You have no sensor to task now."
         slots = features[OWN_FEATURES:].reshape(-1, TARGET_FEATURES)
         sensors = ", ".join(f"{'free' if features[Own.FREE + i] else 'busy'} {SENSORS[i]}" for i in own)
-        lines = [
-            _line(seen, own, name) for seen, name in zip(slots, NAMES, strict=True) if seen[Seen.PRESENT]
-        ]
+        lines = [_line(seen, own, name) for seen, name in zip(slots, NAMES, strict=True) if seen[Seen.PRESENT]]
         return "\n".join([sensors, *(lines or ["No target is in sight."])])
 
     def replies(self, agent: int) -> Sequence[Sequence[str]]:

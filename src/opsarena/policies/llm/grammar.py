@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
 
 from opsarena.errors import UsageError
 from opsarena.types import Floats, TextView
 
 Tokens = tuple[int, ...]
 
-_PLACEHOLDER = "<<message>>"
+_TEXT = "<<text>>"
 
 
 class Fork(NamedTuple):
@@ -35,6 +38,24 @@ def forks_of(replies: dict[int, Tokens], depth: int = 0) -> list[Fork]:
     return [Fork(prefix, tuple(branches), [list(branch) for branch in branches.values()]), *deeper]
 
 
+def _template(tokenizer: Any) -> str:
+    """A prompt, with `_TEXT` where the instruction goes and again where the state goes."""
+    if not tokenizer.chat_template:
+        return f"{tokenizer.bos_token or ''}{_TEXT}\n\n{_TEXT}\n"
+
+    def chat(**messages: str) -> str:
+        turns = [{"role": role, "content": content} for role, content in messages.items()]
+        # Llama's template writes in today's date unless it is given one.
+        return tokenizer.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=True, date_string="26 Jul 2024"
+        )
+
+    with suppress(TemplateError):  # some templates refuse a system message, and some drop it
+        if (template := chat(system=_TEXT, user=_TEXT)).count(_TEXT) == 2:
+            return template
+    return chat(user=f"{_TEXT}\n\n{_TEXT}")
+
+
 class Grammar:
     """One agent's prompts and replies, for one tokenizer.
 
@@ -44,26 +65,16 @@ class Grammar:
 
     def __init__(self, tokenizer: Any, view: TextView, agent: int) -> None:
         self.tokenizer, self.view, self.agent = tokenizer, view, agent
-        if tokenizer.chat_template:
-            message = [{"role": "user", "content": _PLACEHOLDER}]
-            # Llama's template writes in today's date unless it is given one.
-            template = tokenizer.apply_chat_template(
-                message, tokenize=False, add_generation_prompt=True, date_string="26 Jul 2024"
-            )
-        else:
-            template = f"{tokenizer.bos_token or ''}{_PLACEHOLDER}\n"
-        before, after = (
-            tuple(tokenizer.encode(part, add_special_tokens=False)) for part in template.split(_PLACEHOLDER)
+        before, between, after = (
+            tuple(tokenizer.encode(part, add_special_tokens=False)) for part in _template(tokenizer).split(_TEXT)
         )
-        self._opening = before + self._encode(view.instruction(agent) + "\n\n")
+        self._opening = before + self._encode(view.instruction(agent)) + between
         self._closing = after
         [self.replies] = view.replies(agent)
         # The end token keeps a reply such as "1" from being the beginning of "10".
         self._reply_tokens = [(*self._encode(reply), tokenizer.eos_token_id) for reply in self.replies]
         if len(set(self._reply_tokens)) < len(self.replies):
-            raise UsageError(
-                "The model's tokenizer cannot tell the environment's replies apart. Choose another model."
-            )
+            raise UsageError("The model's tokenizer cannot tell the environment's replies apart. Choose another model.")
         self.forks = lru_cache(maxsize=4096)(self._forks)
 
     def prompt(self, features: Floats) -> Tokens:

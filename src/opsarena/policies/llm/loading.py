@@ -1,12 +1,12 @@
 """Load a pretrained model, freeze it, and give it LoRA adapters."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError
-from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
@@ -17,6 +17,10 @@ from opsarena.policies.settings import LanguageSettings
 def load_model(settings: LanguageSettings, device: torch.device) -> tuple[Any, Any]:
     """The PEFT model and its tokenizer. Code and pickles that come with a model are never run."""
     transformers.logging.disable_progress_bar()
+    # PEFT imports bitsandbytes, which then warns that it lacks an inference kernel that we turn off anyway.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    from peft import LoraConfig, get_peft_model
+
     try:
         base = _load_base(settings, device)
         tokenizer = AutoTokenizer.from_pretrained(settings.name, trust_remote_code=False)
@@ -40,9 +44,8 @@ def load_model(settings: LanguageSettings, device: torch.device) -> tuple[Any, A
 
 
 def _load_base(settings: LanguageSettings, device: torch.device) -> Any:
-    # Most CPUs emulate bfloat16, many times slower.
-    dtype = torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float32
     config = AutoConfig.from_pretrained(settings.name, trust_remote_code=False)
+    dtype = _dtype(settings.dtype, config.dtype, device)
     options = {}
     if settings.four_bit and not hasattr(config, "quantization_config"):
         options["quantization_config"] = BitsAndBytesConfig(
@@ -62,6 +65,17 @@ def _load_base(settings: LanguageSettings, device: torch.device) -> Any:
         if hasattr(module, "support_avx512bf16_for_cpu"):  # that path repacks the weights and loses gradients
             module.support_avx512bf16_for_cpu = False
     return model
+
+
+def _dtype(asked: str, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
+    """Left to us, 16-bit weights stay in 16 bits if the hardware has bfloat16. Emulating it is very slow."""
+    if asked != "auto":
+        return getattr(torch, asked)
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native and stored in (torch.bfloat16, torch.float16) else torch.float32
 
 
 def _make_repeatable(model: torch.nn.Module) -> None:
@@ -85,9 +99,7 @@ def _unavailable(name: str, error: BaseException) -> UsageError:
         )
     reason = str(error).splitlines()[0].rstrip(".")
     if Path(name).is_dir():
-        return UsageError(
-            f"{name} does not hold a causal language model in safetensors, with its tokenizer: {reason}."
-        )
+        return UsageError(f"{name} does not hold a causal language model in safetensors, with its tokenizer: {reason}.")
     return UsageError(
         f"Cannot load the model {name}: {reason}.\nCheck the name and the connection (a private model needs "
         "`hf auth login`), or download it elsewhere and pass model.name=FOLDER."

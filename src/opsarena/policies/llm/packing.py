@@ -70,9 +70,7 @@ def plain_logits(model: Any, queries: Sequence[Query]) -> Tensor:
     """The same, with each context as its own sequence through the model's ordinary forward pass."""
     tokens, attended = _padded([query.context for query in queries], model.device)
     positions, which = (attended.sum(dim=1) - 1).unique(return_inverse=True)
-    logits = model(
-        input_ids=tokens, attention_mask=attended.long(), use_cache=False, logits_to_keep=positions
-    ).logits
+    logits = model(input_ids=tokens, attention_mask=attended.long(), use_cache=False, logits_to_keep=positions).logits
     options, real = _padded([query.options for query in queries], model.device)
     return torch.where(real, logits[torch.arange(len(queries)), which].float().gather(1, options), IMPOSSIBLE)
 

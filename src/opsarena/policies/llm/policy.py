@@ -47,9 +47,7 @@ class LanguagePolicy(Policy):
         self.window = getattr(config, "sliding_window", None) or np.inf  # a tree's mask would override it
         self.packed = packing_is_exact(self.model.get_base_model())
         if not self.packed:
-            log.warning(
-                "%s cannot be packed exactly, so it takes the plain, slower path.", self.settings.name
-            )
+            log.warning("%s cannot be packed exactly, so it takes the plain, slower path.", self.settings.name)
 
     def forward(self, inputs: Inputs) -> Output:
         turns = self._turns(inputs)

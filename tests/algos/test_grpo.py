@@ -1,0 +1,84 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from opsarena import load_policy
+from opsarena.algos.groups import branch_groups, episode_groups
+from opsarena.policies.store import read_policy
+from support.runs import mean, stirred_arena, toy, train, weights_of
+
+GRPO = "algo=grpo model=mlp algo.learning_rate=0.01"
+
+
+@pytest.mark.parametrize(
+    "groups", ["algo.groups=episode", "algo.groups=branch", "algo.groups=branch algo.group_size=all"]
+)
+def test_it_learns_the_best_legal_action(groups):
+    assert mean(train(f"{GRPO} {toy('Match')} {groups} total_steps=800")) == 1
+
+
+@pytest.mark.parametrize("groups", ["episode", "branch"])
+def test_it_waits_for_a_later_reward(groups):
+    words = (
+        f"algo.groups={groups} algo.entropy_bonus=0.5 algo.envs=8 total_steps={4000 if groups == 'episode' else 1200}"
+    )
+    assert mean(train(f"{GRPO} {toy('Patience')} {words}")) == 3
+
+
+@pytest.mark.parametrize(("scale", "action"), [("batch", 0), ("none", 0), ("group", 1)])
+def test_only_scaling_by_group_takes_a_bet_with_a_rare_catastrophe(scale, action):
+    train(f"{GRPO} {toy('Gamble')} algo.scale={scale} algo.envs=64 algo.epochs=1 total_steps=8000 eval.episodes=0")
+    assert load_policy("run").act(0) == action
+
+
+def test_a_branch_is_scored_by_its_discounted_return_under_the_continuation():
+    words = "algo.group_size=all algo.continuation=noop env.noop_action=1 algo.gamma=0.5 algo.rollout_steps=1"
+    config, arena = stirred_arena(f"{GRPO} {toy('Patience')} algo.groups=branch algo.envs=1 {words}")
+    groups = branch_groups(arena, config.algo)
+    assert groups.returns.tolist() == [[1.0, 3 * 0.5**3]]
+    assert (arena.steps, arena.fork_steps) == (1, 1 + 4)
+
+
+def test_an_episode_group_shares_its_seed_and_each_agent_has_its_own_return():
+    _, arena = stirred_arena(f"{GRPO} env=pettingzoo env.id=support.toys:Relay algo.envs=2 algo.group_size=3")
+    groups = episode_groups(arena, 3)
+    [episodes] = arena.finished
+    first = groups.inputs.features[:12].view(2, 3, -1)
+    assert (first == first[:, :1]).all()
+    assert (first[0] != first[1]).any()
+    expected = np.stack([episodes["agents/sprinter"], episodes["agents/stayer"]], axis=1).ravel()
+    np.testing.assert_allclose(groups.returns.flatten()[groups.members[:12, 0]], expected, atol=1e-6)
+
+
+def test_reusing_the_rollouts_graph_changes_nothing(tiny_model):
+    words = f"algo=grpo model.name={tiny_model()} algo.envs=4 total_steps=4 eval.episodes=0"
+    train(words, "reused")
+    train(f"{words} model.pack_tokens=1", "recomputed")
+    for name, weight in weights_of("reused/policy").items():
+        torch.testing.assert_close(weight, weights_of("recomputed/policy")[name], atol=2e-5, rtol=0)
+    assert any(weight.any() for name, weight in weights_of("reused/policy").items() if "lora_B" in name)
+
+
+def test_a_language_model_learns_to_read_its_prompt(tiny_model):
+    words = "algo.groups=branch algo.group_size=all algo.learning_rate=0.003 algo.entropy_bonus=0.5"
+    result = train(f"algo=grpo model.name={tiny_model()} {toy('Match')} {words} total_steps=600")
+    assert mean(result) == 1
+
+
+@pytest.mark.parametrize("model", ["mlp", "language"])
+def test_the_kl_penalty_holds_the_policy_near_its_base(tiny_model, model):
+    choice = "model=mlp" if model == "mlp" else f"model.name={tiny_model()}"
+    words = f"algo=grpo {choice} {toy('Match')} algo.groups=branch algo.learning_rate=0.003 algo.entropy_bonus=0"
+    _, arena = stirred_arena(words)
+    arena.restart()
+    inputs = arena.actor.inputs(arena.env.observe(), arena.env.observe().active)
+    drift = {}
+    for penalty in (0, 20):
+        train(f"{words} algo.kl_penalty={penalty} total_steps=240 eval.episodes=0", f"kl{penalty}")
+        trained, base = (
+            read_policy(Path(f"kl{penalty}", name))(inputs).distribution for name in ("policy", "untrained")
+        )
+        drift[penalty] = trained.kl(base).mean().item()
+    assert drift[20] < drift[0] / 10

@@ -1,0 +1,117 @@
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+from opsarena.algos.ppo import PPO, Batch
+from opsarena.algos.sb3 import ArenaVecEnv, build_trainer, export
+from opsarena.training.assembly import new_progress
+from support.runs import mean, same_weights, stirred_arena, toy, train, weights_of
+
+SHORT = "algo.rollout_steps=16 algo.epochs=4 algo.minibatches=2 algo.learning_rate=0.01"
+
+
+def test_the_loss_agrees_with_stable_baselines_on_its_own_batch():
+    config, arena = stirred_arena("algo=sb3_maskable env.task=easy algo.envs=8 algo.epochs=1 algo.minibatches=1")
+    policy, progress = arena.actor.policy, new_progress(config, arena.env)
+    peer = build_trainer(config.algo, ArenaVecEnv(arena, policy, 0.0), progress, seed=0)
+    peer.target_kl, peer.normalize_advantage = None, False
+    with patch.object(peer, "train"):
+        peer.learn(1)
+    with torch.no_grad():  # move away from the policy that played, so that clipping bites
+        peer.policy.action_net.weight += 0.2 * torch.randn_like(peer.policy.action_net.weight)
+    export(peer.policy, policy)
+    [theirs] = peer.rollout_buffer.get()
+    peer.train()
+
+    blank = arena.actor.inputs(arena.env.observe(), arena.env.observe().active).take(torch.zeros(256, dtype=int))
+    inputs = blank._replace(features=theirs.observations, mask=theirs.action_masks.bool())
+    columns = (column[:, None] for column in (theirs.actions, theirs.old_log_prob, theirs.advantages, theirs.returns))
+    ppo = PPO(config.algo, policy, arena.env, progress, seed=0)
+    ppo.clip, ppo.entropy_bonus = config.algo.clip, config.algo.entropy_bonus
+    loss, kl = ppo.loss(Batch(inputs, *columns))
+
+    logged = peer.logger.name_to_value
+    assert logged["train/clip_fraction"] > 0.1
+    assert loss.item() / 256 == pytest.approx(logged["train/loss"], rel=1e-4)
+    assert kl.item() / 256 == pytest.approx(logged["train/approx_kl"], rel=1e-4)
+
+
+@pytest.mark.parametrize("convention", ["info", "observation", "method"])
+def test_it_learns_the_best_legal_action(convention):
+    result = train(f"{toy('Match')} env.kwargs.convention={convention} total_steps=2500 {SHORT}")
+    assert mean(result) == 1
+    assert mean(result, policy="random") <= 1  # the masked action pays 5
+
+
+def test_it_learns_through_every_kind_of_space():
+    result = train(f"{toy('Nested')} total_steps=8000 {SHORT}")
+    assert mean(result, "score") == 1
+    assert mean(result) > 2.9
+
+
+def test_it_waits_for_a_later_reward():
+    assert mean(train(f"{toy('Patience')} total_steps=8000 {SHORT} algo.entropy_bonus=0.5")) == 3
+
+
+def test_it_values_what_comes_after_a_truncation():
+    result = train(f"{toy('Treadmill')} env.max_episode_steps=1 total_steps=10000 {SHORT}")
+    assert mean(result) == 1  # had the cut been an ending, it would have taken the 3
+
+
+@pytest.mark.parametrize("model", ["mlp", "lstm"])
+def test_only_memory_solves_a_task_that_needs_masks_and_memory(model):
+    result = train(f"{toy('Recall')} model={model} total_steps=12000 {SHORT} eval.episodes=200")
+    assert result["policies"]["trained"]["illegal_rate"] == 0
+    assert mean(result) == (1 if model == "lstm" else pytest.approx(0.5, abs=0.11))
+
+
+@pytest.mark.parametrize("words", ["", "model.share_parameters=false model.central_critic=true"])
+def test_unlike_agents_learn_though_one_leaves_early(words):
+    result = train(f"env=pettingzoo env.id=support.toys:Relay total_steps=12000 {SHORT} {words}")
+    agents = result["policies"]["trained"]["agents"]
+    assert agents["stayer"]["mean"] == 3
+    assert 0.85 < agents["sprinter"]["mean"] <= 1
+
+
+def test_the_lagrangian_lands_on_the_constrained_optimum():
+    words = f"{toy('Budgeted')} algo.cost_limits.cost=3 algo.rollout_steps=20 algo.epochs=2 algo.minibatches=2"
+    plain = train(f"{words} total_steps=10000", "plain")
+    assert plain["policies"]["trained"]["costs"]["cost"]["mean"] == 10
+    result = train(f"{words} algo=ppo_lag total_steps=80000 eval.episodes=1000")
+    assert mean(result) == pytest.approx(3, rel=0.1)
+    assert result["policies"]["trained"]["costs"]["cost"]["mean"] == pytest.approx(3, rel=0.1)
+
+
+def test_updates_stop_once_the_policy_has_moved_too_far():
+    words = "env.task=easy algo.envs=8 total_steps=1 algo.epochs=10 algo.minibatches=1 eval.episodes=0"
+    steps = {}
+    for target in ("1e-9", "null"):
+        train(f"{words} algo.target_kl={target}", target)
+        state = torch.load(f"{target}/checkpoints/last.ckpt", weights_only=True)
+        steps[target] = {int(entry["step"]) for entry in state["algorithm"]["optimiser"].values()}
+    assert steps == {"1e-9": {1}, "null": {10}}
+
+
+def test_the_scale_of_rewards_makes_no_difference():
+    words = f"{toy('Patience')} total_steps=600 {SHORT} eval.episodes=0"
+    train(words, "plain")
+    train(f"{words} env.wrappers=[{{support.toys\\:Doubled:{{factor:1024}}}}]", "scaled")
+    for plain, scaled in zip(weights_of("plain/policy").values(), weights_of("scaled/policy").values(), strict=True):
+        np.testing.assert_allclose(plain, scaled, atol=1e-3)
+
+
+@pytest.mark.parametrize("algo", ["algo=ppo", "algo=grpo model=mlp"])
+def test_the_same_seed_gives_the_same_weights(algo):
+    words = f"{algo} algo.envs=8 total_steps=600"
+    train(f"{words} seed=0", "first")
+    train(f"{words} seed=0 eval.episodes=0", "again")  # so validation leaves training alone, too
+    train(f"{words} seed=1 eval.episodes=0", "other")
+    assert same_weights("first/policy", "again/policy")
+    assert not same_weights("first/policy", "other/policy")
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", pytest.param("16-mixed", marks=pytest.mark.gpu)])
+def test_it_learns_in_mixed_precision(precision):
+    assert mean(train(f"{toy('Match')} total_steps=2500 {SHORT} trainer.precision={precision}")) == 1

@@ -1,0 +1,115 @@
+import csv
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from opsarena.cli.composing import CONF, composed
+from opsarena.envs.registry import SIMULATORS
+from opsarena.training.config import parse_config
+from support.runs import mean, refusal, same_weights, toy, train
+
+CHOICES = [f"{path.parent.name}={path.stem}" for path in Path(CONF).glob("*/*.yaml") if path.parent.name != "shared"]
+
+
+@pytest.mark.parametrize("choice", sorted(CHOICES))
+def test_every_choice_makes_a_sound_config(choice):
+    extra = ["env.id=x"] if choice in ("env=gym", "env=pettingzoo") else []
+    assert parse_config(composed([choice, *extra])).total_steps > 0
+
+
+def test_defaults_suit_the_pair():
+    plain, grpo, small = (parse_config(composed(words.split())) for words in ("", "algo=grpo", "algo=grpo model=mlp"))
+    assert (plain.env.task, plain.algo.name, plain.model.kind) == ("medium", "ppo", "mlp")
+    assert (grpo.env.task, grpo.model.name) == ("easy", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert small.algo.learning_rate > grpo.algo.learning_rate
+
+
+@pytest.mark.parametrize("name", SIMULATORS)
+@pytest.mark.parametrize("algo", ["ppo", "grpo"])
+def test_each_simulator_trains_and_fills_its_run_folder(name, algo):
+    result = train(f"env={name} algo={algo} model=mlp algo.envs=2 total_steps=1 eval.episodes=4")
+    assert list(result["policies"]) == ["trained", "untrained", "random", "noop", "blind", "heuristic"]
+    assert (result["format"], result["env_version"], result["episodes"]) == (1, 1, 4)
+    assert (result["fork_steps"] > 0) == (algo == "grpo")
+    assert "${" not in Path("run/config.yaml").read_text()
+    rows = list(csv.DictReader(Path("run/episodes.csv").read_text().splitlines()))
+    assert len(rows) == 6 * 4
+    assert len({row["seed"] for row in rows}) == 4
+    assert sum(float(row["score"]) for row in rows[:4]) / 4 == pytest.approx(mean(result, "score"))
+
+
+@pytest.mark.parametrize(
+    ("words", "remedy"),
+    [
+        ("algo.learning_rat=1", "Did you mean 'algo.learning_rate'"),
+        ("total_step=1", "Did you mean 'total_steps'"),
+        ("+algo.colour=1", "colour"),
+        ("model=mpl", "Did you mean 'mlp'"),
+        ("env.task=medum", "Did you mean 'medium'"),
+        ("seed=abc", "seed"),
+        ("algo.gamma=1.5", "algo.gamma=1.5: Input should be less than or equal to 1"),
+        ("eval.mode=best", "choose from greedy, sample"),
+        ("eval.episodes=1", "at least 2"),
+        ("env=gym", "env.id needs a value"),
+        ("env=gym env.id=CartPol-v1", "CartPole"),
+        ("env=gym env.id=nowhere:Env-v0", "no module 'nowhere'"),
+        ("env=gym env.id=CartPole-v1 env.kwargs.colour=1", "colour"),
+        ("env=gym env.id=CartPole-v1 env.noop_action=2", "is not in Discrete(2)"),
+        ("env=gym env.id=CartPole-v1 model=set", "Use model=mlp"),
+        ("env=gym env.id=Pendulum-v1 algo=grpo", "needs a Discrete action space"),
+        ("env=gym env.id=Pendulum-v1 algo=sb3_maskable", "continuous actions"),
+        ("env=gym env.id=CartPole-v1 algo=grpo algo.groups=branch algo.continuation=noop", "env.noop_action"),
+        ("model=gpt2", "Use algo=grpo"),
+        ("algo=ppo_lag", "needs a cost"),
+        ("env=gov algo.cost_limits.sal=1", "Did you mean 'sla'"),
+        ("env.scenario.resources=99", "env.scenario.resources=99"),
+        ("env.scenario_file=missing.yaml", "Cannot read missing.yaml"),
+        ("eval.baselines.mine=support.toys:match_exact", "Did you mean 'match_exactly'"),
+        ("eval.opponent=random", "several agents"),
+        ("init_from=nowhere", "no saved policy"),
+        ("a b", "Error parsing"),
+    ],
+)
+def test_a_mistake_gets_its_remedy_and_leaves_nothing_behind(words, remedy):
+    assert remedy in refusal(train, words)
+    assert not list(Path().iterdir())
+
+
+def test_a_mistake_is_answered_without_importing_torch():
+    program = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); "
+    program += "from opsarena.cli.train import main; main()"
+    done = subprocess.run([sys.executable, "-c", program, "seed=-1"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "False\n")
+
+
+def test_a_scenario_file_is_copied_into_the_run():
+    Path("fleet.yaml").write_text("steps: 7\nresources: 3\n")
+    result = train("debug=smoke env.scenario_file=fleet.yaml env.scenario.steps=9")
+    assert result["policies"]["noop"]["length"] == 9
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["env"]["scenario"] == {
+        "steps": 9,
+        "resources": 3,
+    }
+
+
+def test_an_environment_is_found_in_the_working_folder():
+    Path("my_module.py").write_text("import gymnasium\ngymnasium.register('Mine-v0', 'support.toys:Match')\n")
+    assert (
+        train("env=gym env.id=my_module:Mine-v0 +env.kwargs.convention=method debug=smoke")["env"]
+        == "my_module:Mine-v0"
+    )
+
+
+def test_init_from_starts_where_another_run_ended():
+    first = train(f"{toy('Match')} algo.rollout_steps=16 algo.learning_rate=0.01 total_steps=2000", "first")
+    second = train(f"{toy('Match')} algo=grpo model=mlp total_steps=1 init_from=first")
+    assert mean(second, policy="untrained") == mean(first) == 1
+    assert not same_weights("first/untrained", "run/untrained")
+
+
+def test_max_minutes_ends_training():
+    result = train("algo.envs=2 total_steps=null max_minutes=0.005")
+    assert result["train_seconds"] >= 0.3

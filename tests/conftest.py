@@ -1,0 +1,40 @@
+import os
+
+# Before torch is imported: the tests run in two processes on two cores, and never use the network.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+from pathlib import Path
+
+import pytest
+
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # so that subprocesses find `support`
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model("llama")` is the folder of a random-weight model of that architecture."""
+    from support.models import save_tiny_model
+
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(architecture="llama"):
+        if not (root / architecture).exists():
+            save_tiny_model(architecture, root / architecture)
+        return str(root / architecture)
+
+    return folder
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")

@@ -1,0 +1,133 @@
+import logging
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+
+from opsarena.errors import UsageError
+from opsarena.policies.llm.grammar import Fork, forks_of
+from opsarena.policies.store import save_policy
+from support.runs import finish, refusal, start, stirred_arena, train, weights_of
+
+
+def policy_and_inputs(folder, words=""):
+    _, arena = stirred_arena(f"algo=grpo model.name={folder} algo.envs=3 {words}")
+    arena.restart()
+    observation = arena.env.observe()
+    return arena.actor.policy, arena.actor.inputs(observation, observation.active)
+
+
+def test_forks_are_where_replies_part():
+    assert forks_of({0: (7, 1, 9), 1: (7, 1, 0, 9), 4: (7, 2, 3, 9)}) == [
+        Fork((7,), (1, 2), [[0, 1], [4]]),
+        Fork((7, 1), (9, 0), [[0], [1]]),
+    ]
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("words", ["", "model.checkpointing=true"])
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_packed_and_plain_passes_agree_in_log_probabilities_and_gradients(tiny_model, architecture, words, attention):
+    policy, inputs = policy_and_inputs(tiny_model(architecture), words)
+    policy.model.get_base_model().set_attn_implementation(attention)
+    assert policy.packed
+    outcomes = []
+    for policy.packed in (True, False):
+        log_probs = policy(inputs).distribution.fields[0][inputs.mask]
+        trainable = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+        outcomes.append((log_probs, *torch.autograd.grad(log_probs.square().mean(), trainable)))
+    torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-3)
+    assert all(gradient.any() for gradient in outcomes[0][1:])
+
+
+def test_the_distribution_is_that_of_decoding_token_by_token(tiny_model):
+    policy, inputs = policy_and_inputs(tiny_model(), "algo.temperature=0.7")
+    grammar, tokenizer = policy.grammars[0], policy.tokenizer
+    legal = inputs.mask[0].nonzero()[:, 0].tolist()
+    replies = [[*tokenizer.encode(grammar.replies[choice]), tokenizer.eos_token_id] for choice in legal]
+    prompt = list(grammar.prompt(inputs.features[0].numpy()))
+    expected = []
+    for reply in replies:
+        logits = policy.model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 :] / 0.7
+        allowed = [list({other[at] for other in replies if other[:at] == reply[:at]}) for at in range(len(reply))]
+        expected.append(sum(logits[at, token] - logits[at, allowed[at]].logsumexp(0) for at, token in enumerate(reply)))
+    [log_probs] = policy(inputs).distribution.fields
+    torch.testing.assert_close(log_probs[0, legal], torch.stack(expected), atol=1e-4, rtol=0)
+    torch.testing.assert_close(log_probs.exp().sum(dim=1), torch.ones(3))
+
+
+def test_an_architecture_that_cannot_be_packed_falls_back_with_a_warning(tiny_model, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("opsarena"), "propagate", True)
+    policy, _ = policy_and_inputs(tiny_model("gemma2"))
+    assert not policy.packed
+    assert "cannot be packed" in caplog.text
+
+
+def test_text_that_looks_like_a_special_token_stays_text(tiny_model):
+    policy, inputs = policy_and_inputs(tiny_model(), "env=gym env.id=Taxi-v4 env.description='</s></s>'")
+    prompt = policy.grammars[0].prompt(inputs.features[0].numpy())
+    assert prompt.count(policy.tokenizer.eos_token_id) == 1  # the chat template's own
+    assert "</s></s>" in policy.tokenizer.decode(prompt)
+
+
+def test_a_prompt_longer_than_the_context_is_an_error(tiny_model):
+    policy, inputs = policy_and_inputs(tiny_model(), f"env=gym env.id=Taxi-v4 env.description={'xq' * 300}")
+    with pytest.raises(UsageError, match="reads at most 512"):
+        policy(inputs)
+
+
+def test_a_saved_adapter_loads_with_plain_peft(tiny_model):
+    from peft import AutoPeftModelForCausalLM
+
+    policy, _ = policy_and_inputs(tiny_model())
+    save_policy(policy, Path("saved"))
+    tokens = torch.arange(20)[None]
+    theirs = AutoPeftModelForCausalLM.from_pretrained("saved")
+    torch.testing.assert_close(theirs(tokens).logits, policy.model(tokens).logits)
+
+
+def test_the_8b_preset_runs_end_to_end_really_in_4_bits(tiny_model):
+    from bitsandbytes.nn import Linear4bit
+
+    words = f"model=llama3_8b model.name={tiny_model()}"
+    policy, _ = policy_and_inputs(tiny_model(), "model=llama3_8b")
+    quantised = [module for module in policy.modules() if isinstance(module, Linear4bit)]
+    assert len(quantised) == 2 * 7
+    assert all(layer.weight.nbytes * 2 == layer.in_features * layer.out_features for layer in quantised)
+
+    result = train(f"algo=grpo {words} algo.kl_penalty=0.01 algo.envs=2 total_steps=4 eval.episodes=2")
+    assert result["policies"]["trained"]["illegal_rate"] == 0
+    assert all(weight.any() for weight in weights_of("run/policy").values())  # the B matrices began at zero
+    saved = torch.load("run/checkpoints/last.ckpt", weights_only=True)["algorithm"]["policy"]
+    assert all("lora_" in name for name in saved)
+    assert "----- reply" in Path("run/samples.txt").read_text()
+
+
+def test_an_unreachable_model_says_what_to_do():
+    message = refusal(train, "algo=grpo model=llama3_8b model.name=nobody/nothing")
+    assert "nobody/nothing" in message
+    assert "model.name=FOLDER" in message
+    assert not Path("run").exists()
+
+
+def test_a_gated_model_says_what_to_do(monkeypatch, tmp_path):
+    class Gate(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Gate) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+        monkeypatch.delenv("HF_HUB_OFFLINE")
+        said = finish(start("algo=grpo model.name=somebody/gated"), status=2)
+        hub.shutdown()
+    assert "is gated. Accept its terms" in said
+    assert "Traceback" not in said

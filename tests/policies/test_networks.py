@@ -1,0 +1,40 @@
+import torch
+
+from support.runs import stirred_arena
+
+
+def policy_and_inputs(words):
+    _, arena = stirred_arena(f"{words} algo.envs=3")
+    arena.restart()
+    observation = arena.env.observe()
+    return arena.actor.policy, arena.actor.inputs(observation, observation.active)
+
+
+def test_the_set_network_does_not_care_which_slot_an_entity_is_in():
+    policy, inputs = policy_and_inputs("env=cloud model=set")
+    entities = policy.layout.entities
+    order = torch.randperm(entities.count)
+
+    def moved(columns, each):
+        shared, slots = columns.tensor_split([-entities.count * each], dim=1)
+        return torch.cat([shared, slots.unflatten(1, (-1, each))[:, order].flatten(1)], dim=1)
+
+    [each] = entities.choices
+    before = policy(inputs)
+    after = policy(inputs._replace(features=moved(inputs.features, entities.features), mask=moved(inputs.mask, each)))
+    torch.testing.assert_close(after.distribution.fields[0], moved(before.distribution.fields[0], each))
+    torch.testing.assert_close(after.values, before.values)
+
+
+def test_an_agents_loss_moves_only_its_own_parameters():
+    policy, inputs = policy_and_inputs("env=sensors model.share_parameters=false")
+    policy(inputs).distribution.entropy()[inputs.agent == 1].sum().backward()
+    moved = [any(each.grad is not None and each.grad.any() for each in actor.parameters()) for actor in policy.actors]
+    assert moved == [False, True, False, False]
+
+
+def test_a_central_critic_sees_the_team_and_the_actor_does_not():
+    policy, inputs = policy_and_inputs("env=sensors model.central_critic=true")
+    before, after = policy(inputs), policy(inputs._replace(team=inputs.team + 1))
+    assert (before.values != after.values).all()
+    assert torch.equal(before.distribution.entropy(), after.distribution.entropy())

@@ -1,0 +1,1 @@
+"""What several test files need: toy environments, tiny models, and ways to start a run."""

@@ -1,0 +1,47 @@
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from opsarena.envs.cloud.text import CloudText
+
+SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 512}
+LLAMA_LIKE = {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 16, "attention_dropout": 0.1}
+ARCHITECTURES = {
+    "llama": LLAMA_LIKE,
+    "gpt2": {},  # with its default dropout
+    "gemma2": LLAMA_LIKE | {"final_logit_softcapping": 0.5},  # the packed path knows nothing of the cap
+}
+CHAT = "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}</s>\n{% endfor %}<s>assistant\n"
+
+
+def save_tiny_model(architecture, folder):
+    view = CloudText()
+    words = Tokenizer(models.BPE())
+    words.pre_tokenizer, words.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
+    trainer = trainers.BpeTrainer(
+        vocab_size=420,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    states = "idle quiet busy exposed tiny small large huge Observation: Action:"
+    words.train_from_iterator([view.instruction(0), *view.replies(0)[0], *[states] * 20], trainer)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>", eos_token="</s>")
+    if architecture != "gpt2":
+        tokenizer.chat_template = CHAT
+    tokenizer.save_pretrained(folder)
+    config = AutoConfig.for_model(
+        architecture,
+        vocab_size=len(tokenizer),
+        bos_token_id=0,
+        eos_token_id=1,
+        pad_token_id=None,
+        initializer_range=0.1,
+        **SIZES,
+        **ARCHITECTURES[architecture],
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)

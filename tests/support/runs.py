@@ -1,0 +1,96 @@
+import json
+import subprocess
+import sys
+from contextlib import redirect_stderr
+from io import StringIO
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from opsarena.algos.arena import Arena
+from opsarena.cli import evaluate as evaluate_command
+from opsarena.cli import train as train_command
+from opsarena.cli.composing import composed
+from opsarena.training.assembly import initial_policy, training_env
+from opsarena.training.config import parse_config
+
+ROOT = Path(__file__).parents[2]
+QUIET = "logger=none eval.episodes=20 eval.validation_episodes=4"
+
+
+def toy(name):
+    return f"env=gym env.id=support.toys:{name}"
+
+
+def _call(command, words):
+    with patch.object(sys, "argv", ["opsarena", *words.split()]):
+        command.main()
+
+
+def train(words, run_dir="run"):
+    """Run the command in this process, and return its result, if it has one."""
+    _call(train_command, words if words.startswith("resume=") else f"{QUIET} run_dir={run_dir} {words}")
+    return result_of(run_dir)
+
+
+def evaluate(words, run_dir="evaluation"):
+    _call(evaluate_command, f"logger=none run_dir={run_dir} {words}")
+    return result_of(run_dir)
+
+
+def refusal(command, words):
+    """What a command says as it exits with status 2."""
+    with redirect_stderr(StringIO()) as said, pytest.raises(SystemExit) as stop:
+        command(words)
+    assert stop.value.code == 2
+    message = said.getvalue().partition("Error: ")[2]
+    assert 1 <= len(message.splitlines()) <= 2
+    return message
+
+
+def start(words, script="train.py"):
+    command = [sys.executable, str(ROOT / script), *words.split()]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def finish(process, status=0):
+    try:
+        output, _ = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == status, output
+    return output
+
+
+def result_of(run_dir):
+    path = Path(run_dir, "result.json")
+    return json.loads(path.read_text()) if path.exists() else None
+
+
+def mean(result, measure="return", policy="trained"):
+    return result["policies"][policy][measure]["mean"]
+
+
+def weights_of(folder):
+    [path] = Path(folder).glob("*.safetensors")
+    return load_file(path)
+
+
+def same_weights(one, other):
+    one, other = weights_of(one), weights_of(other)
+    return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)
+
+
+def stirred_arena(words):
+    """A config and an arena whose policy is far from uniform, so that a mistake in its inputs shows."""
+    config = parse_config(composed(words.split()))
+    env = training_env(config)
+    policy = initial_policy(config, env, torch.device("cpu"))
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for parameter in filter(lambda parameter: parameter.requires_grad, policy.parameters()):
+            parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
+    return config, Arena(env, policy, config.seed)
