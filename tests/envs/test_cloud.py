@@ -44,7 +44,7 @@ def test_downsizing_halves_the_price_and_costs_a_restart():
 def test_a_standby_looks_idle_but_takes_its_dependents_down():
     env = fleet_of("standby")
     assert env.text_view().describe(env.observe().features[0, 0], 0).startswith("idle needed")
-    dependents = env.states["resources"]["dependents"][0, 0]
+    dependents = int(env.states["resources"]["dependents"][0, 0])
     assert do(env, "delete")["outage"] == pytest.approx(-5 * (1 + dependents))
     assert graded(env)["score"] == 0
 

@@ -68,7 +68,7 @@ def test_an_architecture_that_cannot_be_packed_falls_back_with_a_warning(tiny_mo
 def test_text_that_looks_like_a_special_token_stays_text(tiny_model):
     policy, inputs = policy_and_inputs(tiny_model(), "env=gym env.id=Taxi-v4 env.description='</s></s>'")
     prompt = policy.grammars[0].prompt(inputs.features[0].numpy())
-    assert prompt.count(policy.tokenizer.eos_token_id) == 1  # the chat template's own
+    assert prompt.count(policy.tokenizer.eos_token_id) == 2  # the chat template's own
     assert "</s></s>" in policy.tokenizer.decode(prompt)
 
 

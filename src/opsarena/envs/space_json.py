@@ -35,7 +35,7 @@ def _write(space: Space) -> dict[str, Any]:
         case MultiDiscrete():
             return {"type": "MultiDiscrete", "n": space.nvec.tolist(), "start": space.start.tolist()}
         case MultiBinary():
-            return {"type": "MultiBinary", "shape": space.shape}
+            return {"type": "MultiBinary", "n": space.n}
     assert isinstance(space, Box)
     bounds = {"low": _write_bound(space.low), "high": _write_bound(space.high)}
     return {"type": "Box", "shape": space.shape, "dtype": space.dtype.name, **bounds}
@@ -58,7 +58,7 @@ def _read(data: dict[str, Any]) -> Space:
         case "MultiDiscrete":
             return MultiDiscrete(data["n"], start=data["start"])
         case "MultiBinary":
-            return MultiBinary(data["shape"])
+            return MultiBinary(data["n"])
     dtype = np.dtype(data["dtype"])
     number = float if dtype.kind == "f" else int
     low, high = (np.array(list(map(number, data[end])), dtype=dtype) for end in ("low", "high"))

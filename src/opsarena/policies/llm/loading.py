@@ -28,7 +28,7 @@ def load_model(settings: LanguageSettings, device: torch.device) -> tuple[Any, A
         raise _unavailable(settings.name, error) from error
     _make_repeatable(base)
     if settings.checkpointing:
-        base.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        base.activation_checkpointing_enable({"use_reentrant": False})
     lora = LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora.rank,
