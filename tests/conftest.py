@@ -24,12 +24,17 @@ def tiny_model(tmp_path_factory):
 
     root = tmp_path_factory.mktemp("models")
 
+    # The tests compare numbers closely, so they load in float32 whatever the processor can do.
+    monkeypatch = pytest.MonkeyPatch()
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)
+
     def folder(architecture="llama"):
         if not (root / architecture).exists():
             save_tiny_model(architecture, root / architecture)
         return str(root / architecture)
 
-    return folder
+    yield folder
+    monkeypatch.undo()
 
 
 def pytest_runtest_setup(item):

@@ -1,3 +1,3 @@
 defaults:
-  - /schema/sb3@_here_
+  - /schema/sb3_maskable@_here_
   - /shared/ppo@_here_

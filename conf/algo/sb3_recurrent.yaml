@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - /schema/sb3@algo
+  - /schema/sb3_recurrent@algo
   - /shared/ppo@algo
   - _self_
   - override /model: lstm

@@ -5,3 +5,4 @@ defaults:
 name: unsloth/llama-3-8b-Instruct-bnb-4bit
 four_bit: true
 checkpointing: true
+pack_tokens: 1024

@@ -56,6 +56,11 @@ class Layout:
         return len(self.choices) + len(self.low)
 
     @property
+    def one_choice(self) -> bool:
+        """Whether an action is a single categorical field, so that all actions can be listed."""
+        return len(self.choices) == self.action_size == 1
+
+    @property
     def fields(self) -> list[slice]:
         """Each categorical field's part of the mask."""
         ends = accumulate(self.choices)
@@ -94,4 +99,7 @@ class TextView(Protocol):
         """The state, from one agent's [features]."""
 
     def replies(self, agent: int) -> Sequence[Sequence[str]]:
-        """For each field of the action, the words for each of its choices."""
+        """For each field of the action, the words for each of its choices. A reply is one of each, joined.
+
+        A continuous value's choices are evenly spaced between its bounds; see `spaces.grid`.
+        """

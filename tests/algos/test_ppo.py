@@ -1,3 +1,4 @@
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -5,9 +6,11 @@ import pytest
 import torch
 
 from opsarena.algos.ppo import PPO, Batch
+from opsarena.algos.rollout import collect
 from opsarena.algos.sb3 import ArenaVecEnv, build_trainer, export
+from opsarena.policies.store import read_policy
 from opsarena.training.assembly import new_progress
-from support.runs import mean, same_weights, stirred_arena, toy, train, weights_of
+from support.runs import mean, refusal, same_weights, stirred_arena, toy, train, weights_of
 
 SHORT = "algo.rollout_steps=16 algo.epochs=4 algo.minibatches=2 algo.learning_rate=0.01"
 
@@ -15,7 +18,7 @@ SHORT = "algo.rollout_steps=16 algo.epochs=4 algo.minibatches=2 algo.learning_ra
 def test_the_loss_agrees_with_stable_baselines_on_its_own_batch():
     config, arena = stirred_arena("algo=sb3_maskable env.task=easy algo.envs=8 algo.epochs=1 algo.minibatches=1")
     policy, progress = arena.actor.policy, new_progress(config, arena.env)
-    peer = build_trainer(config.algo, ArenaVecEnv(arena, policy, 0.0), progress, seed=0)
+    peer = build_trainer(config.algo, ArenaVecEnv(arena, policy), progress, seed=0)
     peer.target_kl, peer.normalize_advantage = None, False
     with patch.object(peer, "train"):
         peer.learn(1)
@@ -29,7 +32,6 @@ def test_the_loss_agrees_with_stable_baselines_on_its_own_batch():
     inputs = blank._replace(features=theirs.observations, mask=theirs.action_masks.bool())
     columns = (column[:, None] for column in (theirs.actions, theirs.old_log_prob, theirs.advantages, theirs.returns))
     ppo = PPO(config.algo, policy, arena.env, progress, seed=0)
-    ppo.clip, ppo.entropy_bonus = config.algo.clip, config.algo.entropy_bonus
     loss, kl = ppo.loss(Batch(inputs, *columns))
 
     logged = peer.logger.name_to_value
@@ -82,6 +84,46 @@ def test_the_lagrangian_lands_on_the_constrained_optimum():
     result = train(f"{words} algo=ppo_lag total_steps=80000 eval.episodes=1000")
     assert mean(result) == pytest.approx(3, rel=0.1)
     assert result["policies"]["trained"]["costs"]["cost"]["mean"] == pytest.approx(3, rel=0.1)
+
+
+def test_reinforce_follows_the_textbook_gradient():
+    words = "algo=reinforce env.task=easy algo.envs=3 algo.entropy_bonus=0 algo.normalise_rewards=false"
+    config, arena = stirred_arena(words)
+    policy = arena.actor.policy
+    arena.restart()
+    rollout = collect(arena, config.algo.rollout_steps)
+    reinforce = PPO(config.algo, policy, arena.env, new_progress(config, arena.env), seed=0)
+    loss, _ = reinforce.loss(reinforce.estimate(rollout))
+
+    distribution, baselines, _ = policy(rollout.inputs)
+    rewards = rollout.rewards[..., 0]
+    to_go = [
+        sum(config.algo.gamma**k * r for k, r in enumerate(rewards[step:, lane]))
+        for step, lane in zip(*rollout.at, strict=True)
+    ]
+    leads = torch.tensor(to_go) - baselines.detach()[:, 0]
+    textbook = -(
+        (leads - leads.mean()) / leads.std(correction=0) * distribution.log_prob(rollout.actions).flatten()
+    ).sum()
+    actor = list(policy.actors.parameters())
+    torch.testing.assert_close(
+        torch.autograd.grad(loss, actor), torch.autograd.grad(textbook, actor), atol=1e-4, rtol=1e-3
+    )
+    assert "use algo=ppo" in refusal(train, "algo=reinforce algo.epochs=4")
+
+
+def test_reinforce_learns_the_best_legal_action():
+    assert mean(train(f"algo=reinforce {toy('Match')} total_steps=2000")) == 1
+
+
+@pytest.mark.parametrize("algo", ["ppo algo.envs=16 algo.rollout_steps=2 algo.minibatches=2", "reinforce algo.envs=24"])
+def test_a_language_model_learns_to_read_its_prompt_and_to_value_it(tiny_model, algo):
+    words = f"model=gpt2 model.name={tiny_model()} {toy('Match')} algo.learning_rate=0.003 algo.entropy_bonus=0.5"
+    assert mean(train(f"algo={algo} {words} algo.normalise_rewards=false total_steps=2400")) == 1
+    _, arena = stirred_arena(toy("Match"))
+    arena.restart()
+    inputs = arena.actor.inputs(arena.env.observe(), arena.env.observe().active)
+    assert read_policy(Path("run/policy")).values(inputs).mean().item() == pytest.approx(1, abs=0.25)
 
 
 def test_updates_stop_once_the_policy_has_moved_too_far():

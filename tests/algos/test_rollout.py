@@ -23,6 +23,15 @@ NETWORKS = [
     f"{RELAY} model=mlp model.share_parameters=false",
     "env=pettingzoo env.id=pettingzoo.classic.tictactoe_v3 model=lstm",
 ]
+FREE = f"{toy('Match')} env.noop_action=5 model.decoding=free model.max_new_tokens=12 algo.temperature=0.7"
+DECODINGS = [
+    "env=civic algo.temperature=0.7",
+    "env=sensors model.share_parameters=false model.checkpointing=true",
+    f"{RELAY} model.history=1 model.lora=null",
+    f"{toy('Nested')} model.pack_tokens=1",
+    FREE,
+    f"{FREE} model.top_k=20 model.top_p=0.7 model.reasoning=true model.checkpointing=true",
+]
 LANGUAGE = [
     ("llama", ""),
     ("llama", "algo.temperature=0.7 model.pack_tokens=150 algo.group_size=all"),
@@ -30,13 +39,19 @@ LANGUAGE = [
     ("gpt2", ""),
     ("gpt2", "env=gym env.id=Taxi-v4 env.max_episode_steps=3 algo.group_size=2"),
     ("gemma2", "algo.envs=1"),
+    ("llama", "model.history=2 algo.rollout_steps=4 algo.group_size=2 algo.continuation=policy algo.horizon=2"),
+    *(("llama", f"{words} algo.group_size=2") for words in DECODINGS),
+    ("gemma2", "env=civic algo.envs=1 algo.group_size=2"),
+    ("gemma2", f"{FREE} algo.envs=1 algo.group_size=2"),
 ]
 
 
 def assert_recomputable(arena, collected):
     policy = arena.actor.policy
     for rows in filter(len, minibatches(collected.inputs, 3, arena.generator)):
-        again = policy(collected.inputs.take(rows)).distribution.log_prob(collected.actions[rows])
+        again = policy(collected.inputs.take(rows), collected.actions[rows]).distribution.log_prob(
+            collected.actions[rows]
+        )
         torch.testing.assert_close(again, collected.log_probs[rows], atol=2e-4, rtol=1e-5)
     assert collected.log_probs.std() > 0.01
 
@@ -71,6 +86,17 @@ def test_language_model_groups(tiny_model, architecture, words):
     model = f"model.name={tiny_model(architecture)}"
     config, arena = stirred_arena(f"algo=grpo {model} algo.envs=3 algo.rollout_steps=2 {words}")
     assert_recomputable(arena, groups_of(config, arena))
+
+
+@pytest.mark.parametrize("words", ["", *DECODINGS])
+def test_language_model_rollouts(tiny_model, words):
+    _, arena = stirred_arena(f"model=gpt2 model.name={tiny_model()} algo.envs=2 {words}")
+    arena.restart()
+    rollout = collect(arena, 4)
+    assert_recomputable(arena, rollout)
+    policy, values = arena.actor.policy, torch.from_numpy(rollout.values[rollout.at])
+    torch.testing.assert_close(policy(rollout.inputs, rollout.actions).values, values, atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(policy.values(rollout.inputs), values, atol=2e-4, rtol=1e-4)
 
 
 def test_a_truncation_is_bootstrapped_from_its_last_observation():

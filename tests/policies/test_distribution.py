@@ -18,17 +18,17 @@ def pair(seed):
 
 def test_it_agrees_with_torch():
     (ours, pick, amount), (other, other_pick, other_amount) = pair(0), pair(1)
-    actions = ours.sample(1, torch.Generator())
+    actions = ours.choose(1, torch.Generator())
     expected = pick.log_prob(actions[:, 0, 0]) + amount.log_prob(actions[:, 0, 1])
-    torch.testing.assert_close(ours.log_prob(actions)[:, 0], expected)
+    torch.testing.assert_close(ours.log_prob(actions)[:, 0, 0], expected)
     torch.testing.assert_close(ours.entropy(), pick.entropy() + amount.entropy())
     torch.testing.assert_close(ours.kl(other), kl_divergence(pick, other_pick) + kl_divergence(amount, other_amount))
-    torch.testing.assert_close(ours.mode()[:, 0], torch.stack([pick.mode, amount.mode], dim=1))
+    torch.testing.assert_close(ours.choose(1, None)[:, 0], torch.stack([pick.mode, amount.mode], dim=1))
 
 
 def test_samples_follow_the_probabilities_and_are_never_masked():
     ours, pick, amount = pair(0)
-    actions = ours.sample(50_000, torch.Generator().manual_seed(0))
+    actions = ours.choose(50_000, torch.Generator().manual_seed(0))
     shares = torch.nn.functional.one_hot(actions[..., 0].long(), 4).float().mean(dim=1)
     assert not shares[~MASK].any()
     torch.testing.assert_close(shares, pick.probs, atol=0.01, rtol=0)

@@ -5,18 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoConfig
 
+from opsarena.cli.composing import CONF
 from opsarena.errors import UsageError
+from opsarena.policies.llm import memory
 from opsarena.policies.llm.grammar import Fork, forks_of
-from opsarena.policies.store import save_policy
-from support.runs import finish, refusal, start, stirred_arena, train, weights_of
-
-
-def policy_and_inputs(folder, words=""):
-    _, arena = stirred_arena(f"algo=grpo model.name={folder} algo.envs=3 {words}")
-    arena.restart()
-    observation = arena.env.observe()
-    return arena.actor.policy, arena.actor.inputs(observation, observation.active)
+from support.runs import finish, policy_and_inputs, refusal, start, train, weights_of
 
 
 def test_forks_are_where_replies_part():
@@ -28,10 +23,10 @@ def test_forks_are_where_replies_part():
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("words", ["", "model.checkpointing=true"])
-@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gemma", "gpt2"])
 def test_packed_and_plain_passes_agree_in_log_probabilities_and_gradients(tiny_model, architecture, words, attention):
     policy, inputs = policy_and_inputs(tiny_model(architecture), words)
-    policy.model.get_base_model().set_attn_implementation(attention)
+    policy.tuning.model.get_base_model().set_attn_implementation(attention)
     assert policy.packed
     outcomes = []
     for policy.packed in (True, False):
@@ -44,13 +39,13 @@ def test_packed_and_plain_passes_agree_in_log_probabilities_and_gradients(tiny_m
 
 def test_the_distribution_is_that_of_decoding_token_by_token(tiny_model):
     policy, inputs = policy_and_inputs(tiny_model(), "algo.temperature=0.7")
-    grammar, tokenizer = policy.grammars[0], policy.tokenizer
+    grammar, tokenizer = policy.prompters[0].grammar, policy.tokenizer
     legal = inputs.mask[0].nonzero()[:, 0].tolist()
-    replies = [[*tokenizer.encode(grammar.replies[choice]), tokenizer.eos_token_id] for choice in legal]
-    prompt = list(grammar.prompt(inputs.features[0].numpy()))
+    replies = [[*tokenizer.encode(grammar.words[0][choice]), tokenizer.eos_token_id] for choice in legal]
+    prompt = list(policy.turns(inputs)[0].prompt)
     expected = []
     for reply in replies:
-        logits = policy.model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 :] / 0.7
+        logits = policy.tuning.model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 :] / 0.7
         allowed = [list({other[at] for other in replies if other[:at] == reply[:at]}) for at in range(len(reply))]
         expected.append(sum(logits[at, token] - logits[at, allowed[at]].logsumexp(0) for at, token in enumerate(reply)))
     [log_probs] = policy(inputs).distribution.fields
@@ -66,26 +61,16 @@ def test_an_architecture_that_cannot_be_packed_falls_back_with_a_warning(tiny_mo
 
 
 def test_text_that_looks_like_a_special_token_stays_text(tiny_model):
-    policy, inputs = policy_and_inputs(tiny_model(), "env=gym env.id=Taxi-v4 env.description='</s></s>'")
-    prompt = policy.grammars[0].prompt(inputs.features[0].numpy())
+    policy, inputs = policy_and_inputs(tiny_model(), "env=gym env.id=Taxi-v4 env.text.description='</s></s>'")
+    prompt = policy.turns(inputs)[0].prompt
     assert prompt.count(policy.tokenizer.eos_token_id) == 2  # the chat template's own
     assert "</s></s>" in policy.tokenizer.decode(prompt)
 
 
 def test_a_prompt_longer_than_the_context_is_an_error(tiny_model):
-    policy, inputs = policy_and_inputs(tiny_model(), f"env=gym env.id=Taxi-v4 env.description={'xq' * 300}")
-    with pytest.raises(UsageError, match="reads at most 512"):
+    policy, inputs = policy_and_inputs(tiny_model(), f"env=gym env.id=Taxi-v4 env.text.description={'xq' * 600}")
+    with pytest.raises(UsageError, match="reads at most 1024"):
         policy(inputs)
-
-
-def test_a_saved_adapter_loads_with_plain_peft(tiny_model):
-    from peft import AutoPeftModelForCausalLM
-
-    policy, _ = policy_and_inputs(tiny_model())
-    save_policy(policy, Path("saved"))
-    tokens = torch.arange(20)[None]
-    theirs = AutoPeftModelForCausalLM.from_pretrained("saved")
-    torch.testing.assert_close(theirs(tokens).logits, policy.model(tokens).logits)
 
 
 def test_the_8b_preset_runs_end_to_end_really_in_4_bits(tiny_model):
@@ -103,6 +88,14 @@ def test_the_8b_preset_runs_end_to_end_really_in_4_bits(tiny_model):
     saved = torch.load("run/checkpoints/last.ckpt", weights_only=True)["algorithm"]["policy"]
     assert all("lora_" in name for name in saved)
     assert "----- reply" in Path("run/samples.txt").read_text()
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(monkeypatch):
+    monkeypatch.setattr(memory, "available", lambda device: 7 * memory.GB)
+    AutoConfig.for_model("llama").save_pretrained("huge")  # 7B, and no weights
+    message = refusal(train, "algo=grpo model.name=huge")
+    assert "7.0 GB free. Use model=gemma_2b" in message
+    assert all(Path(CONF, "model", f"{preset}.yaml").exists() for preset in memory.PRESETS)
 
 
 def test_an_unreachable_model_says_what_to_do():

@@ -4,10 +4,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from opsarena.envs.cloud.text import CloudText
 
-SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 512}
+SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 1024}
 LLAMA_LIKE = {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 16, "attention_dropout": 0.1}
 ARCHITECTURES = {
     "llama": LLAMA_LIKE,
+    "qwen2": LLAMA_LIKE,
+    "gemma": LLAMA_LIKE,
     "gpt2": {},  # with its default dropout
     "gemma2": LLAMA_LIKE | {"final_logit_softcapping": 0.5},  # the packed path knows nothing of the cap
 }

@@ -94,3 +94,11 @@ def stirred_arena(words):
         for parameter in filter(lambda parameter: parameter.requires_grad, policy.parameters()):
             parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
     return config, Arena(env, policy, config.seed)
+
+
+def policy_and_inputs(folder, words=""):
+    """A stirred language model, and its first decisions in three episodes."""
+    _, arena = stirred_arena(f"algo=grpo model.name={folder} algo.envs=3 {words}")
+    arena.restart()
+    observation = arena.env.observe()
+    return arena.actor.policy, arena.actor.inputs(observation, observation.active)

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 from pettingzoo import ParallelEnv
 
 
@@ -170,6 +170,19 @@ class Unseeded(Toy):
 
     def play(self, action):
         return self.begin(), 1.0, self.time == 7
+
+
+class Riddle(Toy):
+    """Says which way to go, in words."""
+
+    observation_space = Text(20, charset="Go leftrighé!")
+
+    def begin(self):
+        self.way = int(self.np_random.integers(2))
+        return ("Go left!", "Go right hé!")[self.way]
+
+    def play(self, action):
+        return "o", float(action == self.way), True
 
 
 class Doubled(gymnasium.RewardWrapper):

@@ -1,4 +1,4 @@
-"""What the Lightning algorithms share: the iteration, the optimiser step and the saved state."""
+"""What the Lightning algorithms share: the iteration, the losses' terms, the optimiser step and the saved state."""
 
 import time
 from abc import ABC, abstractmethod
@@ -12,13 +12,16 @@ from torch import Tensor
 
 from opsarena.algos import ranks
 from opsarena.algos.arena import Arena
+from opsarena.algos.losses import approximate_kl, clipped_policy_loss, is_clipped
 from opsarena.algos.progress import Means, Progress
 from opsarena.algos.schedule import scheduled
-from opsarena.algos.settings import AlgoSettings
+from opsarena.algos.settings import RLSettings
 from opsarena.envs.batch import BatchEnv
 from opsarena.policies.base import Inputs, Policy
+from opsarena.policies.distribution import Distribution, Replies
 
-SettingsT = TypeVar("SettingsT", bound=AlgoSettings)
+SettingsT = TypeVar("SettingsT", bound=RLSettings)
+BatchT = TypeVar("BatchT", bound=Any)
 
 
 class Algorithm(LightningModule, ABC, Generic[SettingsT]):
@@ -32,7 +35,9 @@ class Algorithm(LightningModule, ABC, Generic[SettingsT]):
         self.automatic_optimization = False
         self.settings, self.policy, self.env, self.progress, self.seed = settings, policy, env, progress, seed
         self.trainable = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+        self.reference = policy.reference() if settings.kl_penalty else None
         self.means = Means()
+        self.follow_schedules()
 
     @abstractmethod
     def iterate(self) -> Inputs:
@@ -52,23 +57,27 @@ class Algorithm(LightningModule, ABC, Generic[SettingsT]):
         return self.optimiser
 
     def on_fit_start(self) -> None:
-        self.arena = Arena(self.env, self.policy, self.seed, self.global_rank)
+        self.arena = Arena(self.env, self.policy, self.seed, self.global_rank, self.settings.illegal_penalty)
 
     def on_train_batch_start(self, *_: Any) -> int | None:
         """A run that is resumed after its last iteration has nothing left to do."""
         self.trainer.should_stop = self.progress.share >= 1
         return -1 if self.trainer.should_stop else None
 
-    def training_step(self, tick: int) -> None:
-        started, settings = time.perf_counter(), self.settings
-        share = self.progress.share
-        learning_rate = scheduled(settings.learning_rate, settings.learning_rate_schedule, share)
-        self.clip = scheduled(settings.clip, settings.clip_schedule, share)
+    def follow_schedules(self) -> None:
+        settings, share = self.settings, self.progress.share
+        self.learning_rate = scheduled(settings.learning_rate, settings.learning_rate_schedule, share)
         self.entropy_bonus = scheduled(settings.entropy_bonus, settings.entropy_schedule, share)
-        self.optimiser.param_groups[0]["lr"] = learning_rate
+        left = scheduled(1.0, settings.clip_schedule, share)
+        self.clip = left * settings.clip, left * (settings.clip_high or settings.clip)
+
+    def training_step(self, tick: int) -> None:
+        started = time.perf_counter()
+        self.follow_schedules()
+        self.optimiser.param_groups[0]["lr"] = self.learning_rate
         self.env.level = self.progress.level
         self.means = Means()
-        self.means.add(1, learning_rate=learning_rate, entropy_bonus=self.entropy_bonus)
+        self.means.add(1, learning_rate=self.learning_rate, entropy_bonus=self.entropy_bonus)
 
         inputs = self.iterate()
         if self.policy.normaliser is not None:  # only now, so that a rollout and its updates see the same
@@ -78,6 +87,39 @@ class Algorithm(LightningModule, ABC, Generic[SettingsT]):
         self.progress.metrics |= self.means.result()
         self.conclude()
         self.trainer.should_stop = self.progress.share >= 1
+
+    def pieces(self, batch: BatchT) -> Iterator[BatchT]:
+        """A minibatch in parts that each fit one backward pass. A rank's minibatch may be empty."""
+        if batch.inputs.rows:
+            yield from map(batch.take, self.policy.pieces(batch.inputs, batch.actions.shape[1]))
+
+    def surrogate(self, log_ratios: Tensor, advantages: Tensor, weights: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
+        """The clipped policy loss, and the KL from the policy that played, each as a weighted sum."""
+        loss = (weights * clipped_policy_loss(log_ratios, advantages, self.clip)).sum()
+        with torch.no_grad():
+            kl, clipped = (
+                (weights * approximate_kl(log_ratios)).sum(),
+                (weights * is_clipped(log_ratios, self.clip)).sum(),
+            )
+            self.means.add(len(log_ratios), policy_loss=loss, kl=kl, clipped=clipped)
+        return loss, kl
+
+    def regularisers(
+        self, inputs: Inputs, actions: Tensor, distribution: Distribution | Replies, weights: Tensor
+    ) -> Tensor:
+        """The entropy bonus and the pull towards the reference, summed over the rows."""
+        entropy = distribution.entropy().sum()
+        self.means.add(inputs.rows, entropy=entropy.detach())
+        if self.reference is None:
+            return -self.entropy_bonus * entropy
+        reference = self.reference(inputs, actions)
+        if self.settings.kl_estimator == "exact":
+            kl = distribution.kl(reference).sum()
+        else:
+            log_ratios = reference.log_prob(actions) - distribution.log_prob(actions)
+            kl = (weights * approximate_kl(log_ratios)).sum()
+        self.means.add(inputs.rows, reference_kl=kl.detach())
+        return self.settings.kl_penalty * kl - self.entropy_bonus * entropy
 
     def global_count(self, rows: int) -> int:
         """Losses are sums divided by this, so the ranks' gradients add up to the gradient of the mean."""

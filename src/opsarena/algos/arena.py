@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 class Arena:
     """The environments, the policy acting in them, and all the randomness of training."""
 
-    def __init__(self, env: BatchEnv, policy: Policy, seed: int, rank: int = 0) -> None:
-        self.env = env
+    def __init__(self, env: BatchEnv, policy: Policy, seed: int, rank: int = 0, illegal_penalty: float = 0.0) -> None:
+        self.env, self.illegal_penalty = env, illegal_penalty
         self.rng = np.random.default_rng([seed, rank])
         self.generator = torch.Generator().manual_seed(int(self.rng.integers(2**63)))
         self.actor = Actor(policy, env.size, self.generator)
@@ -43,6 +43,10 @@ class Arena:
             rows = np.flatnonzero(step.done)
             self.finished.append({**self.tally.finish(rows), "level": self.levels[rows]})
         return step
+
+    def rewards(self, step: Step) -> Floats:
+        """What a learner is paid: [envs, agents]. The tally keeps the raw rewards."""
+        return step.rewards - np.float32(self.illegal_penalty) * step.illegal
 
     def take_counts(self) -> tuple[int, int, list[Episodes]]:
         """The steps, fork steps and finished episodes since the last call."""

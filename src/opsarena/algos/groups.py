@@ -11,7 +11,7 @@ from opsarena.algos.rollout import collect
 from opsarena.algos.settings import GRPOSettings
 from opsarena.envs.baselines import baselines_of
 from opsarena.policies.base import Inputs
-from opsarena.policies.distribution import Distribution
+from opsarena.policies.distribution import Distribution, Replies
 from opsarena.types import Floats, Ints
 
 
@@ -19,12 +19,12 @@ class Groups(NamedTuple):
     """Decisions, and the groups that judge them. Row `i`'s actions earned `returns.flatten()[members[i]]`."""
 
     inputs: Inputs
-    actions: Tensor  # [rows, samples, action_size]
-    log_probs: Tensor  # [rows, samples]
+    actions: Tensor  # [rows, samples, width]
+    log_probs: Tensor  # [rows, samples, tokens]
     members: Tensor  # [rows, samples]
     returns: Tensor  # [groups, group size]
     weights: Tensor  # [groups, group size]; each group's sum to one
-    graph: Distribution | None = None  # the rollout's own forward pass, if it was kept for the update
+    graph: Distribution | Replies | None = None  # the rollout's own forward pass, if it was kept for the update
 
 
 def episode_groups(arena: Arena, size: int) -> Groups:
@@ -42,21 +42,25 @@ def episode_groups(arena: Arena, size: int) -> Groups:
 
 def branch_groups(arena: Arena, settings: GRPOSettings) -> Groups:
     """At each state, try a group of actions in forks; then move on with a sample that ignores their returns."""
-    steps, graph = [], None
+    steps, graph, actor = [], None, arena.actor
+    every = settings.group_size == "all"
     for _ in range(settings.rollout_steps):
         arena.restart()
         observation = arena.env.observe()
         keep_graph = _one_pass_will_do(arena, settings)
         with torch.set_grad_enabled(keep_graph):
-            inputs, output = arena.actor.think(observation)
+            inputs, actions, output = actor.think(observation, 1 if every else int(settings.group_size))
         graph = output.distribution if keep_graph else None
+        played = actor.played(actions, observation.active)
         with torch.no_grad():
-            actions, weights, tried, chosen = _candidates(output.distribution, inputs, settings, arena.generator)
-            played = arena.actor.spread(chosen, observation.active)
+            weights = actions.new_full(actions.shape[:2], 1 / actions.shape[1])
+            tried = weights > 0
+            if every:
+                actions = torch.arange(inputs.mask.shape[1]).to(actions).expand_as(inputs.mask)[..., None]
+                weights, tried = output.distribution.log_prob(actions)[..., 0].exp(), inputs.mask
             returns = torch.zeros_like(weights)
             lanes = np.flatnonzero(observation.active)[tried.nonzero()[:, 0].cpu().numpy()]
-            scores = _score(arena, settings, played, lanes, actions[tried].cpu().numpy())
-            returns[tried] = torch.from_numpy(scores).to(returns)
+            returns[tried] = torch.from_numpy(_score(arena, settings, played, lanes, actions[tried])).to(returns)
             steps.append((inputs, actions, output.distribution.log_prob(actions), returns, weights))
         arena.step(played)
     all_inputs, *columns = zip(*steps, strict=True)
@@ -67,42 +71,31 @@ def branch_groups(arena: Arena, settings: GRPOSettings) -> Groups:
 
 def _one_pass_will_do(arena: Arena, settings: GRPOSettings) -> bool:
     """With a single update on a single piece, the forward pass that chose the actions can serve the loss too."""
-    if not settings.rollout_steps == settings.epochs == settings.minibatches == 1:
+    policy, observation = arena.actor.policy, arena.env.observe()
+    if not (policy.exact and settings.rollout_steps == settings.epochs == settings.minibatches == 1):
         return False
-    observation = arena.env.observe()
-    return len(arena.actor.policy.pieces(arena.actor.inputs(observation, observation.active))) == 1
+    return len(policy.pieces(arena.actor.inputs(observation, observation.active), 1)) == 1
 
 
-def _candidates(
-    distribution: Distribution, inputs: Inputs, settings: GRPOSettings, generator: torch.Generator
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """A group's actions, their weights, which of them to play in forks, and the action to move on with."""
-    if isinstance(settings.group_size, int):
-        actions = distribution.sample(settings.group_size, generator)
-        weights = actions.new_full(actions.shape[:2], 1 / settings.group_size)
-        return actions, weights, weights > 0, actions[:, 0]
-    probabilities = distribution.fields[0].exp()
-    actions = torch.arange(probabilities.shape[1]).to(probabilities).expand_as(probabilities)[..., None]
-    return actions, probabilities, inputs.mask, distribution.sample(1, generator)[:, 0]
-
-
-def _score(arena: Arena, settings: GRPOSettings, played: Floats, lanes: Ints, actions: Floats) -> Floats:
+def _score(arena: Arena, settings: GRPOSettings, played: Floats, lanes: Ints, actions: Tensor) -> Floats:
     """Each lane's discounted return if it plays its one of `actions`, while the other agents keep `played`."""
     envs, agents = np.divmod(lanes, arena.actor.agents)
     own = np.arange(len(lanes)), agents
     fork = arena.env.fork(envs)
     if settings.continuation == "policy":
         rule = arena.actor.fork(envs)
+        forked = own[0] * rule.agents + agents
+        rule.remember(forked, rule.memory[forked], actions)
     else:
         rule = baselines_of(fork)[settings.continuation](fork, arena.rng)  # type: ignore[assignment]
     first = played[envs]
-    first[own] = actions
+    first[own] = actions[:, : played.shape[-1]].cpu().numpy()
     returns = np.zeros(len(lanes))
     for step in range(settings.horizon):
         observation = fork.observe()
         running = int(observation.active.any(axis=1).sum())
         if not running:
             break
-        returns += settings.gamma**step * fork.step(rule(observation) if step else first).rewards[own]
+        returns += settings.gamma**step * arena.rewards(fork.step(rule(observation) if step else first))[own]
         arena.fork_steps += running
     return returns

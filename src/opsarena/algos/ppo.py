@@ -1,4 +1,4 @@
-"""Proximal policy optimisation. Given cost limits to meet, it is PPO-Lagrangian."""
+"""Proximal policy optimisation. Given cost limits to meet, it is PPO-Lagrangian; REINFORCE is a special case."""
 
 from dataclasses import asdict
 from typing import Any, NamedTuple
@@ -9,7 +9,6 @@ from torch import Tensor
 from opsarena.algos import ranks
 from opsarena.algos.advantages import generalised_advantages
 from opsarena.algos.algorithm import Algorithm
-from opsarena.algos.losses import approximate_kl, clipped_policy_loss, is_clipped
 from opsarena.algos.multipliers import Multiplier
 from opsarena.algos.progress import Progress
 from opsarena.algos.rollout import Rollout, collect, minibatches
@@ -24,12 +23,12 @@ KL_STOP_FACTOR = 1.5
 
 class Batch(NamedTuple):
     inputs: Inputs
-    actions: Tensor  # [rows, 1, action_size]
+    actions: Tensor  # [rows, 1, width]
     log_probs: Tensor  # [rows, 1]
     advantages: Tensor  # [rows, 1]
     returns: Tensor  # [rows, streams]
 
-    def take(self, rows: Tensor) -> "Batch":
+    def take(self, rows: Tensor | slice) -> "Batch":
         return Batch(self.inputs.take(rows), *(column[rows] for column in self[1:]))
 
 
@@ -69,39 +68,33 @@ class PPO(Algorithm[PPOSettings]):
         moments.update(torch.cat([advantages, streams[:, :1], returns[:, :1]], dim=1), ranks.total)
         self.means.add(1, explained_variance=1 - moments.variance[1] / moments.std[2].square())
         advantages = (advantages - moments.mean[0]) / moments.std[0]
-        return Batch(rollout.inputs, rollout.actions, rollout.log_probs, advantages, returns)
+        return Batch(rollout.inputs, rollout.actions, rollout.log_probs.sum(dim=2), advantages, returns)
 
     def learn(self, batch: Batch) -> None:
         settings = self.settings
         for _ in range(settings.epochs):
             for rows in minibatches(batch.inputs, settings.minibatches, self.arena.generator):
-                count = self.global_count(len(rows))
-                loss, kl = self.loss(batch.take(rows)) if len(rows) else torch.zeros(2, device=self.device)
+                count, kl = self.global_count(len(rows)), torch.zeros((), device=self.device)
+                for piece in self.pieces(batch.take(rows)):
+                    loss, piece_kl = self.loss(piece)
+                    self.accumulate(loss / count)
+                    kl += piece_kl
                 if settings.target_kl and ranks.total(kl) / count > KL_STOP_FACTOR * settings.target_kl:
+                    self.optimiser.zero_grad()
                     self.means.add(1, stopped_early=1)
                     return
-                self.accumulate(loss / count)
                 self.apply_gradients()
         self.means.add(1, stopped_early=0)
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The loss, and the KL from the policy that played, each summed over the rows."""
-        distribution, values, _ = self.policy(batch.inputs)
-        log_ratios = distribution.log_prob(batch.actions) - batch.log_probs
-        policy_loss = clipped_policy_loss(log_ratios, batch.advantages, self.clip).sum()
+        """The loss, and the KL from the policy that played, each summed over the rows. A reply is one action."""
+        distribution, values, _ = self.policy(batch.inputs, batch.actions)
+        log_ratios = distribution.log_prob(batch.actions).sum(dim=2) - batch.log_probs
+        policy_loss, kl = self.surrogate(log_ratios, batch.advantages)
         value_loss = (values - batch.returns).square().sum()
-        entropy = distribution.entropy().sum()
-        with torch.no_grad():
-            kl, clipped = approximate_kl(log_ratios).sum(), is_clipped(log_ratios, self.clip).sum()
-            self.means.add(
-                batch.inputs.rows,
-                policy_loss=policy_loss,
-                value_loss=value_loss,
-                entropy=entropy,
-                kl=kl,
-                clipped=clipped,
-            )
-        return policy_loss + self.settings.value_weight * value_loss - self.entropy_bonus * entropy, kl
+        self.means.add(batch.inputs.rows, value_loss=value_loss.detach())
+        regularisers = self.regularisers(batch.inputs, batch.actions, distribution, distribution.shares)
+        return policy_loss + self.settings.value_weight * value_loss + regularisers, kl
 
     def conclude(self) -> None:
         metrics = self.progress.metrics

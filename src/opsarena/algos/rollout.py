@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opsarena.algos.arena import Arena
-from opsarena.policies.actor import Actor
+from opsarena.policies.actor import Actor, spread
 from opsarena.policies.base import Inputs
 from opsarena.types import Bools, Floats, Ints, Observation, Step
 
@@ -18,8 +18,8 @@ class Rollout(NamedTuple):
     """The decisions as rows, and what followed as [steps, lanes, ...]; see `generalised_advantages`."""
 
     inputs: Inputs
-    actions: Tensor  # [rows, 1, action_size]
-    log_probs: Tensor  # [rows, 1]
+    actions: Tensor  # [rows, 1, width]
+    log_probs: Tensor  # [rows, 1, tokens]
     at: tuple[Ints, Ints]  # each row's step and lane
     rewards: Floats  # the streams are the reward and then the costs that were asked for
     values: Floats
@@ -37,14 +37,13 @@ def collect(arena: Arena, steps: int | None, costs: Sequence[str] = ()) -> Rollo
         observation = env.observe()
         if not observation.active.any():
             break
-        inputs, output = actor.think(observation)
-        actions = output.distribution.sample(1, arena.generator)
-        step = arena.step(actor.spread(actions[:, 0], observation.active))
-        values = actor.spread(output.values, observation.active)
+        inputs, actions, output = actor.think(observation)
+        step = arena.step(actor.played(actions, observation.active))
+        values = spread(output.values, observation.active)
         bootstraps = _values(actor, env.observe(), step.truncated) if step.truncated.any() else 0 * values
         done = np.repeat(step.done[:, None], actor.agents, axis=1)
         decisions.append((inputs, actions, output.distribution.log_prob(actions)))
-        outcomes.append((_streams(step, costs), values, observation.active, done, bootstraps))
+        outcomes.append((_streams(arena, step, costs), values, observation.active, done, bootstraps))
         if steps is not None and step.done.any():
             arena.restart()
 
@@ -62,7 +61,7 @@ def collect(arena: Arena, steps: int | None, costs: Sequence[str] = ()) -> Rollo
         done=_by_lane(all_done),
         bootstraps=_by_lane(all_bootstraps),
     )
-    return _in_sequences(rollout) if actor.policy.memory_size else rollout
+    return _in_sequences(rollout) if actor.policy.recurrent else rollout
 
 
 def minibatches(inputs: Inputs, count: int, generator: torch.Generator) -> list[Tensor]:
@@ -72,10 +71,10 @@ def minibatches(inputs: Inputs, count: int, generator: torch.Generator) -> list[
     return [(dealt[sequence] == hand).nonzero()[:, 0] for hand in range(count)]
 
 
-def _streams(step: Step, costs: Sequence[str]) -> Floats:
+def _streams(arena: Arena, step: Step, costs: Sequence[str]) -> Floats:
     """[envs, agents, streams]. Each agent answers for the whole team's costs."""
     streams = np.zeros((*step.illegal.shape, 1 + len(costs)), dtype=np.float32)
-    streams[..., 0] = step.rewards
+    streams[..., 0] = arena.rewards(step)
     for stream, name in enumerate(costs, start=1):
         if name in step.costs:
             streams[..., stream] = step.costs[name][:, None]
@@ -87,7 +86,7 @@ def _values(actor: Actor, observation: Observation, who: Bools) -> Floats:
     heads = actor.policy.blueprint.values
     if not (heads and who.any()):
         return np.zeros((*who.shape, heads), dtype=np.float32)
-    return actor.spread(actor.policy(actor.inputs(observation, who)).values, who)
+    return spread(actor.policy.values(actor.inputs(observation, who)), who)
 
 
 def _by_lane(steps: Sequence[np.ndarray]) -> np.ndarray:

@@ -35,8 +35,8 @@ METRICS = {
 class ArenaVecEnv(VecEnv):
     """An arena as a `VecEnv`. Features and actions are scaled as `policy` scales them, so weights carry over."""
 
-    def __init__(self, arena: Arena, policy: NetworkPolicy, illegal_penalty: float) -> None:
-        self.arena, self.policy, self.illegal_penalty = arena, policy, illegal_penalty
+    def __init__(self, arena: Arena, policy: NetworkPolicy) -> None:
+        self.arena, self.policy = arena, policy
         self.seen: list[torch.Tensor] = []  # raw features, for the normaliser
         layout = policy.layout
         actions: spaces.Space = spaces.MultiDiscrete(list(layout.choices) or [1])
@@ -63,7 +63,7 @@ class ArenaVecEnv(VecEnv):
             last = self.policy.normalised(self._features()).cpu().numpy()
             for row in np.flatnonzero(step.truncated):
                 infos[row] = {"TimeLimit.truncated": True, "terminal_observation": last[row]}
-        rewards = (step.rewards - self.illegal_penalty * step.illegal)[:, 0].astype(np.float32)
+        rewards = self.arena.rewards(step)[:, 0].astype(np.float32)
         return self.reset(), rewards, step.done, infos
 
     def _features(self) -> torch.Tensor:
@@ -182,6 +182,6 @@ def train_with_sb3(
     """Leaves the trained weights in `policy`. `report` is called before the first iteration and after each."""
     assert isinstance(policy, NetworkPolicy)
     env.level = progress.level
-    vec_env = ArenaVecEnv(Arena(env, policy, seed), policy, settings.illegal_penalty)
+    vec_env = ArenaVecEnv(Arena(env, policy, seed, illegal_penalty=settings.illegal_penalty), policy)
     trainer = build_trainer(settings, vec_env, progress, seed)
     trainer.learn(2**62, callback=_Iterations(settings, vec_env, progress, report), log_interval=None)

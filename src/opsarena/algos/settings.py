@@ -14,23 +14,32 @@ Schedule = Annotated[str, one_of("constant", "linear", "cosine")]  # the last tw
 class AlgoSettings:
     name: str
     envs: Count = 16  # on each rank
-    rollout_steps: Count = 128
     epochs: Count = 4  # passes over each rollout
-    minibatches: Count = 4  # optimiser steps in each pass
-    gamma: Share = 0.99
-    clip: Positive = 0.2
-    clip_schedule: Schedule = "constant"
     learning_rate: Positive = 3e-4
     learning_rate_schedule: Schedule = "linear"
-    entropy_bonus: NonNegative = 0.0
-    entropy_schedule: Schedule = "constant"
     max_grad_norm: Positive = 0.5
+    temperature: Positive = 1.0
     # Added to the environment's own limits; None lifts one. Only `ppo_lag` trains to meet them.
     cost_limits: dict[str, float | None] = field(default_factory=dict)
 
 
 @settings
-class PPOSettings(AlgoSettings):
+class RLSettings(AlgoSettings):
+    rollout_steps: Count | None = 128  # None plays whole episodes
+    minibatches: Count = 4  # optimiser steps in each pass
+    gamma: Share = 0.99
+    clip: Positive = 0.2
+    clip_high: Positive | None = None  # how far a ratio may rise, if that is to differ from `clip`
+    clip_schedule: Schedule = "constant"
+    entropy_bonus: NonNegative = 0.0
+    entropy_schedule: Schedule = "constant"
+    kl_penalty: NonNegative = 0.0  # towards a language model's base, or a network's first weights
+    kl_estimator: Annotated[str, one_of("exact", "sampled")] = "exact"
+    illegal_penalty: NonNegative = 0.1  # in training only
+
+
+@settings
+class PPOSettings(RLSettings):
     name: Annotated[str, one_of("ppo")] = "ppo"
     gae_lambda: Share = 0.95
     value_weight: NonNegative = 0.5
@@ -49,9 +58,27 @@ class LagrangianSettings(PPOSettings):
 
 
 @settings
+class ReinforceSettings(PPOSettings):
+    """With whole episodes, lambda = 1 and one update, PPO's gradient is (return - baseline) * grad log p."""
+
+    name: Annotated[str, one_of("reinforce")] = "reinforce"
+    rollout_steps: Count | None = None
+    epochs: Count = 1
+    minibatches: Count = 1
+    gae_lambda: Share = 1.0
+
+    def __post_init__(self) -> None:
+        if (self.rollout_steps, self.epochs, self.minibatches, self.gae_lambda) != (None, 1, 1, 1):
+            raise ValueError(
+                "REINFORCE makes one update from whole episodes. For rollout_steps, epochs, minibatches or "
+                "gae_lambda, use algo=ppo"
+            )
+
+
+@settings
 class SB3Settings(PPOSettings):
     name: Annotated[str, one_of("sb3_maskable", "sb3_recurrent")] = "sb3_maskable"
-    illegal_penalty: NonNegative = 0.1  # in training only
+    rollout_steps: Count = 128
 
 
 def _group_size(size: int | str) -> int | str:
@@ -61,15 +88,25 @@ def _group_size(size: int | str) -> int | str:
 
 
 @settings
-class GRPOSettings(AlgoSettings):
+class GRPOSettings(RLSettings):
     name: Annotated[str, one_of("grpo")] = "grpo"
+    rollout_steps: Count = 4  # for branch groups
     groups: Annotated[str, one_of("branch", "episode")] = "branch"
     group_size: Annotated[int | str, AfterValidator(_group_size)] = 8
     horizon: Count = 4  # the steps over which a branch is scored, its own action included
     continuation: Annotated[str, one_of("noop", "random", "heuristic", "policy")] = "policy"
     scale: Annotated[str, one_of("batch", "group", "none")] = "batch"
-    kl_penalty: NonNegative = 0.0
-    temperature: Positive = 1.0
+    ratio: Annotated[str, one_of("token", "sequence")] = "token"  # they differ only for free text
 
 
-AnyAlgoSettings = PPOSettings | LagrangianSettings | SB3Settings | GRPOSettings
+@settings
+class SFTSettings(AlgoSettings):
+    name: Annotated[str, one_of("sft")] = "sft"
+    teacher: str = "heuristic"  # or a run, or a JSONL file of chats
+    examples: Count = 2000  # that the heuristic or a run is to give
+    noise: Share = 0.1  # the share of its moves that are played at random, so that it shows how to recover
+    batch_size: Count = 8
+
+    @property
+    def chat_file(self) -> str | None:
+        return self.teacher if self.teacher.lower().endswith(".jsonl") else None

@@ -12,12 +12,11 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from opsarena.algos.settings import GRPOSettings, LagrangianSettings, PPOSettings, SB3Settings
 from opsarena.envs.settings import ForeignSettings, SimulatorSettings
 from opsarena.errors import UsageError, unknown
 from opsarena.evaluation.settings import EvalSettings
 from opsarena.policies.settings import LanguageSettings, NetworkSettings
-from opsarena.training.config import LoggerSettings, RunConfig, TrainerSettings
+from opsarena.training.config import ALGORITHMS, LoggerSettings, RunConfig, TrainerSettings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries `conf` inside the package; a checkout has it at the top.
@@ -25,13 +24,13 @@ CONF = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.paren
 
 SCHEMAS: dict[str, dict[str, type]] = {
     "env": {"simulator": SimulatorSettings, "foreign": ForeignSettings},
-    "algo": {"ppo": PPOSettings, "ppo_lag": LagrangianSettings, "grpo": GRPOSettings, "sb3": SB3Settings},
+    "algo": dict(ALGORITHMS),
     "model": {"network": NetworkSettings, "language": LanguageSettings},
     "trainer": {"trainer": TrainerSettings},
     "logger": {"logger": LoggerSettings},
     "eval": {"eval": EvalSettings},
 }
-_OPEN_KEY = re.compile(r"(env\.kwargs|env\.scenario|algo\.cost_limits|eval\.baselines)\.")
+_OPEN_KEY = re.compile(r"(env\.kwargs|env\.scenario|env\.text|algo\.cost_limits|eval\.baselines)\.")
 
 
 def _suit(choices: Any, *, _root_: DictConfig) -> Any:

@@ -79,14 +79,14 @@ def _config(runs: list[RunFolder], overrides: dict[str, Any]) -> RunConfig:
 
 
 def _evaluate(config: RunConfig, runs: list[RunFolder]) -> None:
-    from opsarena.envs.factory import with_scenario_read
+    from opsarena.envs.factory import with_files_read
     from opsarena.training.devices import device_of, use_threads
     from opsarena.training.testing import Comparison, open_judge, run_test, show
     from opsarena.training.tracking import tracking
 
     use_threads(config.trainer)
     device = device_of(config.trainer)
-    comparison = Comparison(with_scenario_read(config.env), config.eval, config.algo.cost_limits, runs)
+    comparison = Comparison(with_files_read(config.env), config.eval, config.algo.cost_limits, runs)
     open_judge(comparison, device).close()  # a mistake should leave no folder behind
     folder = RunFolder.create(config.run_dir, f"{config.env.name}-evaluate")
     parameters = {

@@ -8,7 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from opsarena.cli.composing import readable_errors
 from opsarena.errors import UsageError, unknown
 
-OPEN_SECTIONS = ("kwargs", "scenario", "cost_limits", "baselines")
+OPEN_SECTIONS = ("kwargs", "scenario", "text", "cost_limits", "baselines")
 
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def _resume(arguments: list[str]) -> None:
             raise UsageError(f"{key} cannot change on resuming. Start a new run with init_from={folder.path}.")
         data = changed
     config = parse_config(data)
-    if config.algo.name.startswith("sb3"):
+    if config.algo.name.startswith(("sb3", "sft")):
         raise UsageError(f"algo={config.algo.name} keeps no checkpoint, so it cannot resume. Start a new run.")
     if not trust:
         require_trust(config.env, config.eval, overrides)

@@ -7,11 +7,11 @@ from opsarena.envs.curriculum import Curriculum
 from opsarena.envs.foreign.batch import ForeignBatch
 from opsarena.envs.foreign.text import SpacesText
 from opsarena.envs.registry import simulator_class
-from opsarena.envs.settings import EnvSettings, ForeignSettings
+from opsarena.envs.settings import EnvSettings, ForeignSettings, SimulatorSettings
 from opsarena.envs.simulator import Simulator
 from opsarena.envs.spaces import Spaces
 from opsarena.files import read_yaml
-from opsarena.types import TextView
+from opsarena.types import Floats, TextView
 
 
 def make_env(settings: EnvSettings, size: int) -> BatchEnv:
@@ -32,12 +32,21 @@ def make_curriculum(settings: EnvSettings, env: BatchEnv) -> Curriculum | None:
 def make_text_view(settings: EnvSettings, spaces: Spaces) -> TextView:
     """Needs no foreign environment, so a saved policy can do without the user's code."""
     if isinstance(settings, ForeignSettings):
-        return SpacesText(spaces, settings.description or f"You are playing {settings.id}.")
+        return SpacesText(spaces, settings.id, settings.text)
     return simulator_class(settings.name)(settings.task, 1, settings.scenario).text_view()
 
 
-def with_scenario_read(settings: EnvSettings) -> EnvSettings:
-    """Move the scenario file's figures into the settings, so that the run no longer needs the file."""
-    if isinstance(settings, ForeignSettings) or settings.scenario_file is None:
-        return settings
-    return replace(settings, scenario=read_yaml(settings.scenario_file) | settings.scenario, scenario_file=None)
+def make_noop(settings: EnvSettings, spaces: Spaces) -> Floats | None:
+    """The flat no-op, which also needs no foreign environment."""
+    if isinstance(settings, ForeignSettings):
+        return None if settings.noop_action is None else spaces.encode(0, settings.noop_action)
+    return simulator_class(settings.name).noop
+
+
+def with_files_read(settings: EnvSettings) -> EnvSettings:
+    """Move what the user's YAML file says into the settings, so that the run no longer needs the file."""
+    if isinstance(settings, ForeignSettings) and settings.text_file is not None:
+        return replace(settings, text=read_yaml(settings.text_file) | settings.text, text_file=None)
+    if isinstance(settings, SimulatorSettings) and settings.scenario_file is not None:
+        return replace(settings, scenario=read_yaml(settings.scenario_file) | settings.scenario, scenario_file=None)
+    return settings

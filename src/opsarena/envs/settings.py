@@ -36,7 +36,8 @@ class ForeignSettings:
     noop_action: Any = None
     max_episode_steps: Count | None = None
     workers: Natural = 0  # subprocesses; 0 steps the environments in this process
-    description: str | None = None  # the task, in words, for a language model
+    text: dict[str, Any] = field(default_factory=dict)  # words for a language model; see `Wording`
+    text_file: str | None = None  # more of them, in YAML
 
 
 EnvSettings = SimulatorSettings | ForeignSettings

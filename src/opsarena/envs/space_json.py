@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Text, Tuple
 
 from opsarena.envs.spaces import Codec, Spaces
 from opsarena.types import Entities
@@ -36,6 +36,13 @@ def _write(space: Space) -> dict[str, Any]:
             return {"type": "MultiDiscrete", "n": space.nvec.tolist(), "start": space.start.tolist()}
         case MultiBinary():
             return {"type": "MultiBinary", "n": space.n}
+        case Text():
+            return {
+                "type": "Text",
+                "max_length": space.max_length,
+                "min_length": space.min_length,
+                "charset": space.characters,
+            }
     assert isinstance(space, Box)
     bounds = {"low": _write_bound(space.low), "high": _write_bound(space.high)}
     return {"type": "Box", "shape": space.shape, "dtype": space.dtype.name, **bounds}
@@ -59,6 +66,8 @@ def _read(data: dict[str, Any]) -> Space:
             return MultiDiscrete(data["n"], start=data["start"])
         case "MultiBinary":
             return MultiBinary(data["n"])
+        case "Text":
+            return Text(data["max_length"], min_length=data["min_length"], charset=data["charset"])
     dtype = np.dtype(data["dtype"])
     number = float if dtype.kind == "f" else int
     low, high = (np.array(list(map(number, data[end])), dtype=dtype) for end in ("low", "high"))

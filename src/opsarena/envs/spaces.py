@@ -1,16 +1,18 @@
 """Translate between Gymnasium's spaces and the flat vectors that policies use."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
+from opsarena.envs.characters import as_numbers, as_text, numeric_space
 from opsarena.errors import UsageError
 from opsarena.types import Bools, Entities, Floats, Layout
 
 MASK_KEY = "action_mask"
+OPEN_REACH = 3.0  # how far a grid goes where there is no bound
 
 
 def leaves(space: Space) -> Iterator[Space]:
@@ -23,7 +25,7 @@ def leaves(space: Space) -> Iterator[Space]:
     else:
         raise UsageError(
             f"{type(space).__name__} spaces are not supported. Wrap the environment so that it uses "
-            "Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple."
+            "Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple; observations may also be Text."
         )
 
 
@@ -50,6 +52,15 @@ def field_sizes(leaf: Space) -> list[int]:
     return []
 
 
+def grid(low: float, high: float, points: int) -> Floats:
+    """The values that a language model may give to a continuous action."""
+    if not np.isfinite(low):
+        low = min(0.0, high) - OPEN_REACH
+    if not np.isfinite(high):
+        high = max(0.0, low) + OPEN_REACH
+    return np.linspace(low, high, points).round(12) + 0.0  # never minus zero
+
+
 class Codec:
     """One agent's observations, masks and actions, to and from their flat form."""
 
@@ -57,9 +68,11 @@ class Codec:
         self.observation_space = observation_space
         self.action_space = action_space
         self.mask_in_observation = isinstance(observation_space, Dict) and MASK_KEY in observation_space.spaces
-        self._seen = observation_space
+        self.seen_space = observation_space  # without any mask
         if isinstance(observation_space, Dict):
-            self._seen = Dict([(key, part) for key, part in observation_space.items() if key != MASK_KEY])
+            self.seen_space = Dict([(key, part) for key, part in observation_space.items() if key != MASK_KEY])
+        self._seen = numeric_space(self.seen_space)
+        self.has_text = self._seen != self.seen_space
         self.measured = [isinstance(leaf, Box) for leaf in leaves(self._seen) for _ in range(spaces.flatdim(leaf))]
         self._leaves = list(leaves(action_space))
         self.choices = [size for leaf in self._leaves for size in field_sizes(leaf)]
@@ -68,13 +81,16 @@ class Codec:
         self.high = [float(bound) for box in boxes for bound in box.high.ravel()]
 
     def features(self, observation: Any) -> Floats:
+        if self.has_text:
+            observation = as_numbers(self.seen_space, observation)
         if isinstance(self._seen, Box):  # the common case, without Gymnasium's dispatch
             return np.array(observation, dtype=np.float32).ravel()
         return np.asarray(spaces.flatten(self._seen, observation), dtype=np.float32)
 
     def unflattened(self, features: Floats) -> Any:
         """The observation again, without any mask that it held."""
-        return spaces.unflatten(self._seen, features[: len(self.measured)])
+        observation = spaces.unflatten(self._seen, features[: len(self.measured)])
+        return as_text(self.seen_space, observation) if self.has_text else observation
 
     def mask(self, given: Any) -> Bools:
         """A flat mask from a flat one (sb3-contrib's form) or a nested one (Gymnasium's)."""
@@ -183,6 +199,14 @@ class Spaces:
 
     def decode(self, agent: int, action: Floats) -> Any:
         return self.codecs[agent].decode(action[self._action_places[agent]])
+
+    def grids(self, agent: int, sizes: Sequence[int]) -> list[Floats]:
+        """What each choice of a text view stands for in a flat action, given each field's number of choices."""
+        codec, categorical = self.codecs[agent], len(self.layout.choices)
+        values: list[Floats] = [np.arange(size, dtype=float) for size in sizes]
+        for field, bounds in enumerate(zip(codec.low, codec.high, strict=True), start=categorical):
+            values[field] = grid(*bounds, sizes[field])
+        return values
 
     def native(self, agent: int, features: Floats, mask: Bools) -> tuple[Any, Bools]:
         """An observation in the agent's own space again, and its own flat mask."""

@@ -14,7 +14,7 @@ from opsarena.evaluation.settings import EvalSettings
 from opsarena.imports import user_object
 from opsarena.types import Floats, Observation, Rule
 
-RESERVED = ("trained", "untrained", "planner", "oracle")
+RESERVED = ("trained", "untrained", "warm_start", "planner", "oracle")
 OFFERED = ("mask", "info", "agent")
 
 

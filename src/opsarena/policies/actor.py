@@ -41,31 +41,31 @@ class Actor:
             first=torch.ones(len(envs), dtype=torch.bool, device=device),
         )
 
-    def think(self, observation: Observation) -> tuple[Inputs, Output]:
-        """Run the policy for the active agents, and move their memory on."""
+    def think(self, observation: Observation, samples: int = 1) -> tuple[Inputs, Tensor, Output]:
+        """Choose for the active agents, and move their memory on as if each played its first sample."""
         inputs = self.inputs(observation, observation.active)
-        output = self.policy(inputs)
+        actions, output = self.policy.choose(inputs, samples, None if self.greedy else self.generator)
         if self.policy.memory_size:
-            self._remember(np.flatnonzero(observation.active), output.memory.detach())
-        return inputs, output
+            self.remember(np.flatnonzero(observation.active), output.memory.detach(), actions[:, 0])
+        return inputs, actions, output
 
-    def spread(self, chosen: Tensor, active: Bools) -> Floats:
-        """From [rows, action_size], for the active agents, to [envs, agents, action_size]."""
-        actions = np.zeros((*active.shape, chosen.shape[-1]), dtype=np.float32)
-        actions[active] = chosen.cpu().numpy()
-        return actions
+    def played(self, actions: Tensor, active: Bools) -> Floats:
+        """The first samples of `think`, as the environment takes them."""
+        return spread(actions[:, 0, : self.policy.layout.action_size], active)
 
     @torch.no_grad()
     def __call__(self, observation: Observation) -> Floats:
         if not observation.active.any():
-            return self.spread(torch.zeros(0, self.policy.layout.action_size), observation.active)
-        distribution = self.think(observation)[1].distribution
-        chosen = distribution.mode() if self.greedy else distribution.sample(1, self.generator)
-        return self.spread(chosen[:, 0], observation.active)
+            return spread(torch.zeros(0, self.policy.layout.action_size), observation.active)
+        return self.played(self.think(observation)[1], observation.active)
+
+    def remember(self, lanes: Ints, memory: Tensor, actions: Tensor) -> None:
+        """Give `lanes` the `memory` of having played `actions`."""
+        self._store(lanes, self.policy.noting(memory, actions.to(memory.device)))
 
     def forget(self, envs: Ints) -> None:
         if self.policy.memory_size:
-            self._remember(self._lanes(envs), self.memory.new_zeros(()))
+            self._store(self._lanes(envs), self.memory.new_zeros(()))
 
     def fork(self, envs: Ints) -> Self:
         fork = copy(self)
@@ -75,9 +75,16 @@ class Actor:
     def _lanes(self, envs: Ints) -> Ints:
         return (envs[:, None] * self.agents + np.arange(self.agents)).ravel()
 
-    def _remember(self, lanes: Ints, memory: Tensor) -> None:
+    def _store(self, lanes: Ints, memory: Tensor) -> None:
         """Not in place: rollouts keep the old memory."""
         self.memory = self.memory.index_put((torch.from_numpy(lanes).to(self.memory.device),), memory)
+
+
+def spread(rows: Tensor, active: Bools) -> Floats:
+    """From [rows, columns], for the active agents, to [envs, agents, columns]."""
+    columns = np.zeros((*active.shape, rows.shape[-1]), dtype=np.float32)
+    columns[active] = rows.cpu().numpy()
+    return columns
 
 
 def as_player(policy: Policy, mode: str) -> Player:

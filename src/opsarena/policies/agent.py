@@ -1,5 +1,6 @@
 """A saved policy for use in your own loop: what `opsarena.load_policy` returns."""
 
+import logging
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -8,11 +9,14 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from opsarena.envs.factory import make_noop
 from opsarena.errors import UsageError, unknown
 from opsarena.policies.actor import Actor
 from opsarena.policies.base import Policy
 from opsarena.policies.store import policy_folder, read_policy
 from opsarena.types import Observation
+
+log = logging.getLogger(__name__)
 
 MODES = ("greedy", "sample")
 
@@ -24,6 +28,7 @@ class Agent:
         if mode not in MODES:
             raise unknown("mode", mode, MODES)
         self._spaces = policy.blueprint.spaces
+        self._noop = make_noop(policy.blueprint.env, self._spaces)
         self._actor = Actor(policy, 1, torch.Generator().manual_seed(seed), greedy=mode == "greedy")
 
     @classmethod
@@ -57,4 +62,10 @@ class Agent:
         team = (1, len(layout.agents), 1)
         active = np.arange(len(layout.agents))[None] == index
         seen = Observation(np.tile(spaces.features(index, observation), team), np.tile(mask, team), active)
-        return spaces.decode(index, self._actor(seen)[0, index])
+        action = self._actor(seen)[0, index]
+        chosen = zip(layout.fields, action, strict=False)
+        legal = np.isfinite(action).all() and all(mask[field][int(choice)] for field, choice in chosen)
+        if not legal and self._noop is not None:
+            log.warning("The policy gave no legal action, so the no-op is played, as it is in evaluation.")
+            action = self._noop
+        return spaces.decode(index, action)

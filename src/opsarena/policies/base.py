@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from opsarena.envs.settings import EnvSettings
 from opsarena.envs.spaces import Spaces
-from opsarena.policies.distribution import Distribution
+from opsarena.policies.distribution import Distribution, Replies
 from opsarena.policies.moments import Moments
 from opsarena.policies.settings import ModelSettings
 
@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
     """A row for each decision.
 
     Rows may form sequences: one agent's consecutive decisions, beginning where `first` is set. A
-    policy with memory reads `memory` at those rows only, and carries it through the rest.
+    recurrent policy reads `memory` at those rows only, and carries it through the rest.
     """
 
     features: Tensor  # [rows, features]
@@ -57,13 +57,19 @@ class Inputs(NamedTuple):
 
 
 class Output(NamedTuple):
-    distribution: Distribution
+    distribution: Distribution | Replies
     values: Tensor  # [rows, values]
     memory: Tensor  # [sequences, memory_size], after the last row of each
 
 
+Reference = Callable[[Inputs, Tensor], Any]
+"""A frozen policy's distribution, for some inputs and actions."""
+
+
 class Policy(nn.Module, ABC):
     memory_size: int = 0
+    recurrent: bool = False  # it learns through its memory, and so from whole sequences
+    exact: bool = True  # its distribution covers every action, and not just some given ones
     sees_team: bool = False
     normaliser: Moments | None  # of the features; the algorithm keeps it up to date
 
@@ -77,28 +83,43 @@ class Policy(nn.Module, ABC):
         return next(self.parameters()).device
 
     @abstractmethod
-    def forward(self, inputs: Inputs) -> Output: ...
+    def forward(self, inputs: Inputs, actions: Tensor | None = None) -> Output:
+        """A policy that is not `exact` needs the `actions` that the distribution is wanted for."""
 
-    def pieces(self, inputs: Inputs) -> list[slice]:
-        """Runs of rows, each small enough for one backward pass."""
+    def choose(self, inputs: Inputs, samples: int, generator: torch.Generator | None) -> tuple[Tensor, Output]:
+        """Actions [rows, samples, width], greedy without a generator. Any columns past the action are the policy's."""
+        output = self(inputs)
+        return output.distribution.choose(samples, generator), output
+
+    def values(self, inputs: Inputs) -> Tensor:
+        return self(inputs).values
+
+    def noting(self, memory: Tensor, actions: Tensor) -> Tensor:
+        """An output's memory, once `actions` [rows, width] have been played."""
+        return memory
+
+    def pieces(self, inputs: Inputs, samples: int) -> Sequence[Tensor | slice]:
+        """The rows in parts, each small enough for one backward pass."""
         return [slice(None)]
 
     @abstractmethod
-    def reference(self) -> Callable[[Inputs], Distribution]:
+    def reference(self) -> Reference:
         """The frozen policy that a KL penalty pulls towards. Ask for it before training."""
 
     @abstractmethod
     def weights(self) -> dict[str, Tensor]:
         """Everything that training changes. The tensors are the policy's own, not copies."""
 
+    def misfit(self, weights: dict[str, Tensor]) -> str | None:
+        """The name of a weight that is missing, extra or of another shape, if there is one."""
+        own, given = ({name: weight.shape for name, weight in each.items()} for each in (self.weights(), weights))
+        return next((name for name in own | given if own.get(name) != given.get(name)), None)
+
     def load_weights(self, weights: dict[str, Tensor]) -> None:
-        """Raises ValueError unless they are exactly this policy's."""
-        own = self.weights()
-        for name in own.keys() | weights.keys():
-            if name not in own or name not in weights or own[name].shape != weights[name].shape:
-                raise ValueError(f"the weights differ from the model's at '{name}'")
+        if name := self.misfit(weights):
+            raise ValueError(f"the weights differ from the model's at '{name}'")
         with torch.no_grad():
-            for name, tensor in own.items():
+            for name, tensor in self.weights().items():
                 tensor.copy_(weights[name])
 
     @abstractmethod

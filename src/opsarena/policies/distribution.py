@@ -1,7 +1,13 @@
-"""A distribution over flat actions: masked categorical fields, then independent Gaussians."""
+"""Distributions over flat actions, which are [rows, samples, action_size]. All arithmetic is in float32.
+
+Losses see an action as one or more tokens, each with its share of it. Only free text has more than one.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -12,39 +18,49 @@ IMPOSSIBLE = -1e9
 _HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 
 
+def draw(log_probs: Tensor, count: int, generator: torch.Generator | None) -> Tensor:
+    """[rows, choices] -> [rows, count] indices: samples, or without a generator the likeliest.
+
+    The noise is drawn on the CPU, so that a seed means the same on every device.
+    """
+    if generator is None:
+        return log_probs.argmax(dim=-1, keepdim=True).expand(-1, count)
+    cumulative = log_probs.detach().exp().cumsum(dim=-1)
+    draws = torch.rand(len(log_probs), count, generator=generator).to(log_probs.device) * (1 - 1e-6)
+    return torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
+
+
 @dataclass(frozen=True)
 class Distribution:
-    """Actions are [rows, samples, action_size]. All arithmetic is in float32."""
+    """Masked categorical fields, then Gaussians; all independent."""
 
     fields: list[Tensor]  # each field's log-probabilities, [rows, choices]
     mean: Tensor  # [rows, continuous]
     log_std: Tensor  # [rows, continuous]
 
-    def sample(self, count: int, generator: torch.Generator) -> Tensor:
-        """The noise is drawn on the CPU, so that a seed means the same on every device."""
-        rows, device = len(self.mean), self.mean.device
-        parts = []
-        for log_probs in self.fields:
-            cumulative = log_probs.detach().exp().cumsum(dim=-1)
-            draws = torch.rand(rows, count, generator=generator).to(device) * (1 - 1e-6)
-            parts.append(torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)[..., None].float())
+    @property
+    def shares(self) -> Tensor:
+        return self.mean.new_ones(1, 1, 1)
+
+    def choose(self, count: int, generator: torch.Generator | None) -> Tensor:
+        """Samples, or without a generator the mode."""
+        parts = [draw(log_probs, count, generator)[..., None].float() for log_probs in self.fields]
         if self.mean.shape[1]:
-            noise = torch.randn(rows, count, self.mean.shape[1], generator=generator).to(device)
-            parts.append((self.mean[:, None] + self.log_std.exp()[:, None] * noise).detach())
+            amounts = self.mean[:, None].expand(-1, count, -1)
+            if generator is not None:
+                noise = torch.randn(amounts.shape, generator=generator).to(amounts.device)
+                amounts = amounts + self.log_std.exp()[:, None] * noise
+            parts.append(amounts.detach())
         return torch.cat(parts, dim=-1)
 
-    def mode(self) -> Tensor:
-        picks = [log_probs.argmax(dim=-1, keepdim=True).float() for log_probs in self.fields]
-        return torch.cat([*picks, self.mean.detach()], dim=-1)[:, None]
-
     def log_prob(self, actions: Tensor) -> Tensor:
-        """[rows, samples]"""
+        """[rows, samples, 1]"""
         terms = [log_probs.gather(1, actions[..., index].long()) for index, log_probs in enumerate(self.fields)]
         if self.mean.shape[1]:
             log_std = self.log_std[:, None]
             deviations = (actions[..., len(self.fields) :] - self.mean[:, None]) / log_std.exp()
             terms.append((-deviations.square() / 2 - log_std - _HALF_LOG_TWO_PI).sum(dim=-1))
-        return sum(terms[1:], terms[0])
+        return sum(terms[1:], terms[0])[..., None]
 
     def entropy(self) -> Tensor:
         """[rows], exact."""
@@ -53,7 +69,7 @@ class Distribution:
             terms.append((self.log_std + 0.5 + _HALF_LOG_TWO_PI).sum(dim=-1))
         return sum(terms[1:], terms[0])
 
-    def kl(self, other: "Distribution") -> Tensor:
+    def kl(self, other: Self) -> Tensor:
         """KL(self || other) under the same masks: [rows], exact."""
         log_ratio = self.log_std - other.log_std
         shift = (self.mean - other.mean) / other.log_std.exp()
@@ -61,3 +77,52 @@ class Distribution:
         for ours, theirs in zip(self.fields, other.fields, strict=True):
             total = total + (ours.exp() * (ours - theirs)).sum(dim=-1)
         return total
+
+    @classmethod
+    def join(cls, parts: Sequence[Self], order: Tensor) -> Self:
+        """The rows of all the `parts`, taken in `order`."""
+        columns = zip(*((*part.fields, part.mean, part.log_std) for part in parts), strict=True)
+        *fields, mean, log_std = (torch.cat(column)[order] for column in columns)
+        return cls(fields, mean, log_std)
+
+
+@dataclass(frozen=True)
+class Replies:
+    """A language model's distribution at each step along some given replies.
+
+    Its entropy and KL are exact at each step, and are averaged over the samples and their tokens.
+    """
+
+    steps: Tensor  # [steps, options]: log-probabilities
+    taken: Tensor  # [steps]: the option that the reply took
+    places: Tensor  # [steps]: the step's token, as an index into the flattened `shares`
+    shares: Tensor  # [rows, samples, tokens]: each reply's sum to one, and are zero past its end
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        """[rows, samples, tokens], for the replies that were given."""
+        return self._by_token(self.steps.gather(1, self.taken[:, None])[:, 0])
+
+    def entropy(self) -> Tensor:
+        return self._by_row(-(self.steps.exp() * self.steps).sum(dim=1))
+
+    def kl(self, other: Self) -> Tensor:
+        return self._by_row((self.steps.exp() * (self.steps - other.steps)).sum(dim=1))
+
+    @classmethod
+    def join(cls, parts: Sequence[Self], order: Tensor) -> Self:
+        if len(parts) == 1 and (order.diff() > 0).all():  # spares a copy of the steps, which may be huge
+            return parts[0]
+        shares = torch.cat([part.shares for part in parts])
+        starts = accumulate((part.shares.numel() for part in parts), initial=0)
+        places = torch.cat([start + part.places for start, part in zip(starts, parts, strict=False)])
+        size = shares[0].numel()
+        places = order.argsort()[places // size] * size + places % size
+        return cls(
+            torch.cat([part.steps for part in parts]), torch.cat([part.taken for part in parts]), places, shares[order]
+        )
+
+    def _by_token(self, values: Tensor) -> Tensor:
+        return values.new_zeros(self.shares.numel()).index_add(0, self.places, values).view_as(self.shares)
+
+    def _by_row(self, values: Tensor) -> Tensor:
+        return (self._by_token(values) * self.shares).sum(dim=2).mean(dim=1)

@@ -1,7 +1,6 @@
 """A small network as a policy: an actor and, if values are wanted, a separate critic."""
 
 import math
-from collections.abc import Callable
 from copy import deepcopy
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from opsarena.errors import UsageError
-from opsarena.policies.base import Blueprint, Inputs, Output, Policy
+from opsarena.policies.base import Blueprint, Inputs, Output, Policy, Reference
 from opsarena.policies.distribution import IMPOSSIBLE, Distribution
 from opsarena.policies.moments import Moments
 from opsarena.policies.settings import NetworkSettings
@@ -44,7 +43,8 @@ class NetworkPolicy(Policy):
             self._tower(team + inputs, [(blueprint.values, 0)], CRITIC_GAIN)
             for _ in range(copies if blueprint.values else 0)
         )
-        self._tower_memory = 2 * settings.memory if settings.kind == "lstm" else 0
+        self.recurrent = settings.kind == "lstm"
+        self._tower_memory = 2 * settings.memory * self.recurrent
         self.memory_size = self._tower_memory * (2 if blueprint.values else 1)
         self.log_std = nn.Parameter(torch.full((copies, len(layout.low)), math.log(settings.initial_std)))
 
@@ -67,7 +67,7 @@ class NetworkPolicy(Policy):
         groups = [(size - each * entities.count, each) for size, each in outputs]
         return SetNetwork(self.settings, inputs, entities, groups, gain)
 
-    def forward(self, inputs: Inputs) -> Output:
+    def forward(self, inputs: Inputs, actions: Tensor | None = None) -> Output:
         features = self.normalised(inputs.features)
         if self.identities:
             features = torch.cat([nn.functional.one_hot(inputs.agent, self.identities), features], dim=1)
@@ -103,9 +103,9 @@ class NetworkPolicy(Policy):
         log_std = self.log_std[inputs.agent % len(self.log_std)] + self.half_range.log() + math.log(temperature) / 2
         return Distribution(fields, self.centre + self.half_range * amounts, log_std)
 
-    def reference(self) -> Callable[[Inputs], Distribution]:
+    def reference(self) -> Reference:
         frozen = deepcopy(self).requires_grad_(False)
-        return lambda inputs: frozen.to(inputs.agent.device)(inputs).distribution
+        return lambda inputs, actions: frozen.to(inputs.agent.device)(inputs).distribution
 
     def weights(self) -> dict[str, Tensor]:
         return self.state_dict()

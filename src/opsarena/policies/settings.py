@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from opsarena.settings import Count, Positive, one_of, settings
+from opsarena.settings import Count, Natural, Positive, one_of, settings
 
 
 @settings
@@ -31,11 +31,27 @@ class LoraSettings:
 class LanguageSettings:
     kind: Annotated[str, one_of("language")] = "language"
     name: str  # a Hugging Face id or a folder
-    lora: LoraSettings = field(default_factory=LoraSettings)
+    lora: LoraSettings | None = field(default_factory=LoraSettings)  # None tunes every weight, in float32
+    share_parameters: bool = True  # among agents; otherwise each has its own adapter
     dtype: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"  # of the frozen weights
     four_bit: bool = False
     checkpointing: bool = False  # recompute activations, to save memory
-    pack_tokens: Count = 1024  # the most in one forward pass, unless a single prompt needs more
+    pack_tokens: Count | None = None  # the most in one pass, unless one prompt needs more; None suits the device
+    history: Natural = 0  # past turns in each prompt
+    decoding: Annotated[str, one_of("constrained", "free")] = "constrained"
+    # These four are for free text.
+    max_new_tokens: Count = 60
+    top_k: Count | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0  # among the top k
+    reasoning: bool = False  # ask the model to think before it answers
+
+    def __post_init__(self) -> None:
+        if self.lora is None and (self.four_bit or not self.share_parameters):
+            raise ValueError("model.four_bit and model.share_parameters=false need adapters, so not model.lora=null")
+        if self.decoding != "free" and (self.top_k or self.top_p < 1 or self.reasoning):
+            raise ValueError("model.top_k, model.top_p and model.reasoning need model.decoding=free")
+        if self.top_p < 1 and not self.top_k:
+            raise ValueError("model.top_p needs model.top_k too, such as 50, since the kept tokens are stored")
 
 
 ModelSettings = NetworkSettings | LanguageSettings

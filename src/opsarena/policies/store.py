@@ -86,11 +86,19 @@ def read_policy(folder: Path, device: torch.device | str = "cpu", env: EnvSettin
     """`env`, if given, is where the policy is to play, and replaces the one that it was trained in."""
     blueprint = read_blueprint(folder)
     policy = build_policy(replace(blueprint, env=env or blueprint.env), device)
+    weights = saved_weights(policy, folder)
     try:
-        policy.load_weights(policy.read_weights(folder))
-    except (OSError, SafetensorError, ValueError) as error:
+        policy.load_weights(weights)
+    except ValueError as error:
         raise _damaged(folder, error) from error
     return policy
+
+
+def saved_weights(policy: Policy, folder: Path) -> dict[str, torch.Tensor]:
+    try:
+        return policy.read_weights(folder)
+    except (OSError, SafetensorError, ValueError) as error:
+        raise _damaged(folder, error) from error
 
 
 def require_fit(folder: Path, spaces: Spaces) -> None:

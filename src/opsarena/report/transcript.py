@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 MOST_STEPS = 15
 
 
+@torch.no_grad()
 def transcript(env: BatchEnv, policy: "LanguagePolicy", seed: int, mode: str) -> str:
     """The first steps of one episode, as plain text. `env` has one row."""
     actor = Actor(policy, 1, torch.Generator().manual_seed(seed), greedy=mode == "greedy")
@@ -21,10 +22,12 @@ def transcript(env: BatchEnv, policy: "LanguagePolicy", seed: int, mode: str) ->
     lines = []
     for number in range(1, MOST_STEPS + 1):
         observation = env.observe()
-        actions = actor(observation)
-        rewards = env.step(actions).rewards
-        for agent in np.flatnonzero(observation.active[0]).tolist():
-            prompt, reply = policy.transcript(observation.features[0, agent], agent, int(actions[0, agent, 0]))
+        if not observation.active.any():
+            break
+        inputs, actions, _ = actor.think(observation)
+        step = env.step(actor.played(actions, observation.active))
+        for agent, (prompt, reply) in zip(inputs.agent.tolist(), policy.transcript(inputs, actions[:, 0]), strict=True):
+            kind = "illegal reply" if step.illegal[0, agent] else "reply"
             heading = f"===== episode {seed}, step {number}, {env.layout.agents[agent]}"
-            lines += [heading, prompt, f"----- reply, for a reward of {rewards[0, agent]:.3f}", reply, ""]
+            lines += [heading, prompt, f"----- {kind}, for a reward of {step.rewards[0, agent]:.3f}", reply, ""]
     return "\n".join(lines)

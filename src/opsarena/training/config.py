@@ -6,7 +6,15 @@ from typing import Annotated, Any
 
 import yaml
 
-from opsarena.algos.settings import AlgoSettings, GRPOSettings, LagrangianSettings, PPOSettings, SB3Settings
+from opsarena.algos.settings import (
+    AlgoSettings,
+    GRPOSettings,
+    LagrangianSettings,
+    PPOSettings,
+    ReinforceSettings,
+    SB3Settings,
+    SFTSettings,
+)
 from opsarena.envs.settings import EnvSettings, ForeignSettings, SimulatorSettings
 from opsarena.errors import UsageError, checking, require_format, unknown
 from opsarena.evaluation.settings import EvalSettings
@@ -20,6 +28,8 @@ ALGORITHMS: dict[str, type[AlgoSettings]] = {
     "ppo": PPOSettings,
     "ppo_lag": LagrangianSettings,
     "grpo": GRPOSettings,
+    "reinforce": ReinforceSettings,
+    "sft": SFTSettings,
     "sb3_maskable": SB3Settings,
     "sb3_recurrent": SB3Settings,
 }

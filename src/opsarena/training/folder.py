@@ -53,6 +53,15 @@ class RunFolder:
         return self.path / "untrained"
 
     @property
+    def warm_start(self) -> Path:
+        return self.path / "warm_start"
+
+    @property
+    def first(self) -> Path:
+        """The policy that training began with."""
+        return self.warm_start if self.warm_start.is_dir() else self.untrained
+
+    @property
     def final(self) -> Path:
         return self.path / "policy"
 

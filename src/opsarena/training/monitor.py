@@ -5,8 +5,9 @@ from typing import Any
 
 from opsarena.algos.progress import Progress
 from opsarena.policies.base import Policy
-from opsarena.policies.store import save_policy
+from opsarena.policies.store import read_notes, save_policy
 from opsarena.report.curve import draw_learning_curve
+from opsarena.training.advice import Advice
 from opsarena.training.bar import Bar
 from opsarena.training.folder import RunFolder
 from opsarena.training.judge import Judge
@@ -22,7 +23,9 @@ class Monitor:
     ) -> None:
         self.folder, self.tracker, self.policy, self.progress = folder, tracker, policy, progress
         self.validation = judge and Validation(judge, keep_best=lambda: self.save(folder.best))
+        self.heuristic_uses = read_notes(folder.first)["heuristic_used_as"]
         self.bar = Bar()
+        self.advice = Advice(continuous=bool(policy.layout.low) and policy.exact)
         self._unlogged: dict[str, float] = {}
         self._points = -1
 
@@ -32,12 +35,13 @@ class Monitor:
         validated = validation.run(self.policy, progress) if validation and validation.is_due(progress) else {}
         self._unlogged |= progress.metrics | validated
         self.bar.update(progress, self._unlogged)
+        self.advice.update(progress)
         if validated or int(progress.share * MOST_POINTS) > self._points:
             self.tracker.log(self._unlogged, progress.env_steps)
             self._unlogged, self._points = {}, int(progress.share * MOST_POINTS)
 
     def save(self, folder: Path) -> None:
-        save_policy(self.policy, folder, **self.progress.counters())
+        save_policy(self.policy, folder, **self.progress.counters(), heuristic_used_as=self.heuristic_uses)
 
     def finish(self, title: str) -> None:
         self.save(self.folder.final)
@@ -45,7 +49,7 @@ class Monitor:
             path = self.folder.path / "learning_curve.png"
             draw_learning_curve(path, title, validation.measure, validation.curve, validation.baselines)
             self.tracker.upload(path)
-        self.tracker.upload(self.folder.final, self.folder.best, self.folder.untrained)
+        self.tracker.upload(self.folder.final, self.folder.best, self.folder.untrained, self.folder.warm_start)
 
     def state_dict(self) -> dict[str, Any]:
         return {"validation": self.validation and self.validation.state_dict()}

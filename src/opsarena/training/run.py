@@ -6,13 +6,21 @@ from dataclasses import asdict, replace
 
 from filelock import FileLock, Timeout
 
-from opsarena.algos.settings import SB3Settings
-from opsarena.envs.factory import with_scenario_read
+from opsarena.algos.settings import SB3Settings, SFTSettings
+from opsarena.envs.factory import with_files_read
 from opsarena.envs.seeds import VALIDATION
 from opsarena.errors import UsageError
 from opsarena.evaluation.results import Result
 from opsarena.policies.store import read_policy, save_policy
-from opsarena.training.assembly import initial_policy, new_algorithm, new_progress, training_env
+from opsarena.training.assembly import (
+    heuristic_uses,
+    initial_policy,
+    new_algorithm,
+    new_progress,
+    sft_examples,
+    training_env,
+    warm_weights,
+)
 from opsarena.training.compatibility import require_compatible
 from opsarena.training.config import RunConfig, parse_config, read_config, write_config
 from opsarena.training.devices import device_of, use_threads
@@ -27,7 +35,7 @@ from opsarena.training.tracking import Tracker, tracking
 def train(config: RunConfig, resumed: RunFolder | None = None) -> Result | None:
     """Train, test and report. Returns the result, or None if `eval.episodes` is 0."""
     use_threads(config.trainer)
-    config = replace(config, env=with_scenario_read(config.env))
+    config = replace(config, env=with_files_read(config.env))
     with ExitStack() as stack:
         folder, tracker = _learn(config, resumed, stack)
         gc.collect()  # the trainer's cycles would keep its model in memory beside those under test
@@ -54,12 +62,18 @@ def _learn(config: RunConfig, folder: RunFolder | None, outer: ExitStack) -> tup
             stack.enter_context(closing(judge))
         if folder is None:
             policy = initial_policy(config, env, device)
+            warm = warm_weights(policy, config.init_from) if config.init_from else None
+            examples = sft_examples(config, policy, env) if isinstance(config.algo, SFTSettings) else []
+            notes = {**progress.counters(), "heuristic_used_as": heuristic_uses(config)}
             folder = RunFolder.create(config.run_dir, f"{config.env.name}-{config.algo.name}")
             _hold(folder, outer)
-            save_policy(policy, folder.untrained, **progress.counters())
+            save_policy(policy, folder.untrained, **notes)
+            if warm:
+                policy.load_weights(warm)
+                save_policy(policy, folder.warm_start, **notes)
         else:
             _hold(folder, outer)
-            policy = read_policy(folder.untrained, device)
+            policy = read_policy(folder.first, device)
 
         config = replace(config, run_dir=str(folder.path))
         write_config(config, folder.config)
@@ -71,6 +85,10 @@ def _learn(config: RunConfig, folder: RunFolder | None, outer: ExitStack) -> tup
             from opsarena.algos.sb3 import train_with_sb3  # only this path needs Stable-Baselines3
 
             train_with_sb3(config.algo, policy, env, progress, config.seed, monitor.update)
+        elif isinstance(config.algo, SFTSettings):
+            from opsarena.algos.sft import train_with_sft  # and only this one TRL
+
+            train_with_sft(config.algo, policy, examples, progress, config.seed, monitor.update)
         else:
             fit(new_algorithm(config, policy, env, progress), config.trainer, folder, monitor)
         monitor.finish(f"{config.algo.name} on {env_label(config.env)}")
@@ -81,7 +99,7 @@ def join(folder: RunFolder) -> None:
     """Take part in a run as one of its further ranks."""
     config = parse_config(read_config(folder.config))
     use_threads(config.trainer)
-    policy = read_policy(folder.untrained, device_of(config.trainer))
+    policy = read_policy(folder.first, device_of(config.trainer))
     with closing(training_env(config)) as env:
         fit(
             new_algorithm(config, policy, env, new_progress(config, env)),

@@ -20,7 +20,6 @@ from opsarena.evaluation.settings import EvalSettings
 from opsarena.policies.store import read_notes, require_fit
 from opsarena.report.table import comparison_table
 from opsarena.report.transcript import transcript
-from opsarena.training.config import read_config
 from opsarena.training.folder import RunFolder
 from opsarena.training.judge import Judge
 from opsarena.training.tracking import Tracker, flatten
@@ -50,9 +49,11 @@ class Comparison:
         names = [f"run {number}: {run.path.name}" for number, run in enumerate(self.runs[1:], start=2)]
         if not folders:
             return {}
+        warm_start = self.runs[0].warm_start
         return {
             "trained": folders[0],
             **dict(zip(names, folders[1:], strict=True)),
+            **({"warm_start": warm_start} if warm_start.is_dir() else {}),
             "untrained": self.runs[0].untrained,
         }
 
@@ -87,7 +88,7 @@ def run_test(comparison: Comparison, out: RunFolder, tracker: Tracker, device: t
         "checkpoint": comparison.eval.checkpoint if folders else None,
         "opponent": comparison.eval.opponent if judge.opponent else None,
         "cost_limits": limits_of(judge.env, comparison.cost_limits) or None,
-        "heuristic_used_as": _heuristic_uses(comparison.runs[0]) or None if folders else None,
+        "heuristic_used_as": notes.get("heuristic_used_as") or None,
     }
     result = {key: value for key, value in about.items() if value is not None} | compare(played)
     write_results(out.path, result, played)
@@ -103,11 +104,6 @@ def _play_saved(judge: Judge, folder: Path, samples: Path | None) -> Episodes:
         with closing(make_env(judge.env_settings, 1)) as env:
             samples.write_text(transcript(env, policy, int(judge.seeds[0]), judge.settings.mode), encoding="utf-8")
     return judge.play_policy(policy)
-
-
-def _heuristic_uses(run: RunFolder) -> list[str]:
-    algo = read_config(run.config)["algo"]
-    return ["continuation"] * (algo.get("groups") == "branch" and algo.get("continuation") == "heuristic")
 
 
 def _test_metrics(result: Result) -> dict[str, float]:

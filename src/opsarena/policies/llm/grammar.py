@@ -1,25 +1,23 @@
-"""Prompts as tokens, and the legal replies as a trie in which only the forks need the model."""
+"""The legal replies: for each field of the action, a trie of tokens in which only the forks need the model."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import NamedTuple
 
-from jinja2 import TemplateError
+import numpy as np
 
 from opsarena.errors import UsageError
-from opsarena.types import Floats, TextView
+from opsarena.types import Bools, Floats, Layout
 
 Tokens = tuple[int, ...]
 
-_TEXT = "<<text>>"
-
 
 class Fork(NamedTuple):
-    """A point at which legal replies part ways."""
+    """A point at which legal choices part ways."""
 
-    prefix: Tokens  # the reply so far
+    prefix: Tokens  # the choice's words so far
     options: Tokens  # the tokens that may come next
     choices: list[list[int]]  # for each of those, the choices that it leads towards
 
@@ -38,50 +36,50 @@ def forks_of(replies: dict[int, Tokens], depth: int = 0) -> list[Fork]:
     return [Fork(prefix, tuple(branches), [list(branch) for branch in branches.values()]), *deeper]
 
 
-def _template(tokenizer: Any) -> str:
-    """A prompt, with `_TEXT` where the instruction goes and again where the state goes."""
-    if not tokenizer.chat_template:
-        return f"{tokenizer.bos_token or ''}{_TEXT}\n\n{_TEXT}\n"
-
-    def chat(**messages: str) -> str:
-        turns = [{"role": role, "content": content} for role, content in messages.items()]
-        # Llama's template writes in today's date unless it is given one.
-        return tokenizer.apply_chat_template(
-            turns, tokenize=False, add_generation_prompt=True, date_string="26 Jul 2024"
-        )
-
-    with suppress(TemplateError):  # some templates refuse a system message, and some drop it
-        if (template := chat(system=_TEXT, user=_TEXT)).count(_TEXT) == 2:
-            return template
-    return chat(user=f"{_TEXT}\n\n{_TEXT}")
-
-
 class Grammar:
-    """One agent's prompts and replies, for one tokenizer.
+    """One agent's replies. A reply is the words of a choice in each field, in turn.
 
-    The chat template, the message and the reply are tokenised apart, so no token straddles a boundary,
-    and text that looks like a special token stays text.
+    Each choice is tokenised by itself, so no token straddles two fields.
     """
 
-    def __init__(self, tokenizer: Any, view: TextView, agent: int) -> None:
-        self.tokenizer, self.view, self.agent = tokenizer, view, agent
-        before, between, after = (
-            tuple(tokenizer.encode(part, add_special_tokens=False)) for part in _template(tokenizer).split(_TEXT)
-        )
-        self._opening = before + self._encode(view.instruction(agent)) + between
-        self._closing = after
-        [self.replies] = view.replies(agent)
-        # The end token keeps a reply such as "1" from being the beginning of "10".
-        self._reply_tokens = [(*self._encode(reply), tokenizer.eos_token_id) for reply in self.replies]
-        if len(set(self._reply_tokens)) < len(self.replies):
-            raise UsageError("The model's tokenizer cannot tell the environment's replies apart. Choose another model.")
+    def __init__(
+        self,
+        layout: Layout,
+        words: Sequence[Sequence[str]],
+        values: Sequence[Floats],
+        encode: Callable[[str], Tokens],
+        end: int,
+    ) -> None:
+        """`words` and `values` give each field's choices, as text and as they appear in an action."""
+        self.layout, self.words, self.values = layout, words, values
+        # What closes a field keeps a choice such as "1" from being the beginning of "10".
+        self.tokens = [[encode(text) for text in field] for field in words]
+        for field, choices in enumerate(self.tokens):
+            closing = (end,) if field == len(words) - 1 else encode(";") * _one_begins_another(choices)
+            choices[:] = [tokens + closing for tokens in choices]
+            if _one_begins_another(choices):
+                raise UsageError(f"The model's tokenizer cannot tell these replies apart: {list(words[field])[:8]}.")
+        self.longest = sum(max(map(len, choices)) for choices in self.tokens)
         self.forks = lru_cache(maxsize=4096)(self._forks)
 
-    def prompt(self, features: Floats) -> Tokens:
-        return self._opening + self._encode(self.view.describe(features, self.agent)) + self._closing
+    def legal(self, mask: Bools) -> list[tuple[int, ...]]:
+        """The legal choices of each field. All the points of a continuous value's grid are legal."""
+        categorical = [tuple(np.flatnonzero(mask[field]).tolist()) for field in self.layout.fields]
+        return categorical + [tuple(range(len(grid))) for grid in self.values[len(categorical) :]]
 
-    def _forks(self, legal: Sequence[int]) -> list[Fork]:
-        return forks_of({choice: self._reply_tokens[choice] for choice in legal})
+    def choices(self, action: Floats) -> list[int]:
+        """The choices that come nearest to `action`."""
+        return [int(np.abs(values - value).argmin()) for values, value in zip(self.values, action, strict=False)]
 
-    def _encode(self, text: str) -> Tokens:
-        return tuple(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
+    def reply(self, action: Floats) -> Tokens:
+        return sum((tokens[choice] for tokens, choice in zip(self.tokens, self.choices(action), strict=True)), ())
+
+    def text(self, action: Floats) -> str:
+        return "".join(words[choice] for words, choice in zip(self.words, self.choices(action), strict=True))
+
+    def _forks(self, field: int, legal: Sequence[int]) -> list[Fork]:
+        return forks_of({choice: self.tokens[field][choice] for choice in legal})
+
+
+def _one_begins_another(choices: Sequence[Tokens]) -> bool:
+    return any(longer[: len(shorter)] == shorter for shorter, longer in pairwise(sorted(choices)))

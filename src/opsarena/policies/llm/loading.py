@@ -1,6 +1,5 @@
-"""Load a pretrained model, freeze it, and give it LoRA adapters."""
+"""Load a pretrained model."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,45 +7,41 @@ import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
-from transformers.pytorch_utils import Conv1D
 
 from opsarena.errors import UsageError
+from opsarena.policies.llm.memory import estimate, require_memory
 from opsarena.policies.settings import LanguageSettings
 
 
-def load_model(settings: LanguageSettings, device: torch.device) -> tuple[Any, Any]:
-    """The PEFT model and its tokenizer. Code and pickles that come with a model are never run."""
+def load_model(settings: LanguageSettings, device: torch.device, adapters: int = 1) -> tuple[Any, Any]:
+    """The model and its tokenizer. Code and pickles that come with a model are never run."""
     transformers.logging.disable_progress_bar()
-    # PEFT imports bitsandbytes, which then warns that it lacks an inference kernel that we turn off anyway.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    from peft import LoraConfig, get_peft_model
-
     try:
-        base = _load_base(settings, device)
+        config = AutoConfig.from_pretrained(settings.name, trust_remote_code=False)
+        dtype = _dtype(settings.dtype, device) if settings.lora else torch.float32
+        needed = estimate(config, settings, dtype, adapters, pack_tokens(settings, device))
+        require_memory(settings.name, needed, device)
+        model = _load_weights(settings, config, dtype, device)
         tokenizer = AutoTokenizer.from_pretrained(settings.name, trust_remote_code=False)
+    except UsageError:
+        raise
     except (OSError, ValueError) as error:
         raise _unavailable(settings.name, error) from error
-    _make_repeatable(base)
-    if settings.checkpointing:
-        base.activation_checkpointing_enable({"use_reentrant": False})
-    lora = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=settings.lora.rank,
-        lora_alpha=settings.lora.alpha,
-        target_modules=settings.lora.targets or "all-linear",
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
-    )
-    try:
-        model = get_peft_model(base, lora)
-    except ValueError as error:
-        raise UsageError(f"model.lora.targets={settings.lora.targets}: {error}") from error
-    return model.train(), tokenizer  # activation checkpointing works only in training mode
+    _make_repeatable(model)
+    return model, tokenizer
 
 
-def _load_base(settings: LanguageSettings, device: torch.device) -> Any:
-    config = AutoConfig.from_pretrained(settings.name, trust_remote_code=False)
-    dtype = _dtype(settings.dtype, config.dtype, device)
-    options = {}
+def pack_tokens(settings: LanguageSettings, device: torch.device) -> int:
+    """Attention is quadratic in the size of a pack, which a CPU feels much sooner than a GPU."""
+    return settings.pack_tokens or (448 if device.type == "cpu" else 1024)
+
+
+def _load_weights(settings: LanguageSettings, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    if hasattr(config, "quantization_config") and settings.lora is None:
+        raise UsageError(f"{settings.name} is quantised, so it can be tuned only through model.lora.")
+    options: dict[str, Any] = {}
+    if device.type == "cpu" and dtype == torch.bfloat16:  # where the fused kernel is the slower one
+        options["attn_implementation"] = "eager"
     if settings.four_bit and not hasattr(config, "quantization_config"):
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
@@ -67,15 +62,15 @@ def _load_base(settings: LanguageSettings, device: torch.device) -> Any:
     return model
 
 
-def _dtype(asked: str, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
-    """Left to us, 16-bit weights stay in 16 bits if the hardware has bfloat16. Emulating it is very slow."""
+def _dtype(asked: str, device: torch.device) -> torch.dtype:
+    """Left to us, it is bfloat16 if the hardware has that. Emulating it is very slow."""
     if asked != "auto":
         return getattr(torch, asked)
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native and stored in (torch.bfloat16, torch.float16) else torch.float32
+    return torch.bfloat16 if native else torch.float32
 
 
 def _make_repeatable(model: torch.nn.Module) -> None:

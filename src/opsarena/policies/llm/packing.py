@@ -1,11 +1,13 @@
 """Next-token logits for many contexts in one pass, by laying their shared beginnings out as a tree."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from opsarena.policies.distribution import IMPOSSIBLE
 from opsarena.policies.llm.grammar import Tokens
@@ -14,10 +16,10 @@ ROOT = -1
 
 
 class Query(NamedTuple):
-    """After `context`, how likely is each of `options`?"""
+    """After `context`, how likely is each of `options`? None asks for the whole vocabulary."""
 
     context: Tokens
-    options: Tokens
+    options: Tokens | None
 
 
 class TokenTree:
@@ -25,54 +27,125 @@ class TokenTree:
 
     def __init__(self) -> None:
         self._nodes: dict[tuple[int, int], int] = {}  # by (parent, token)
-
-    def __len__(self) -> int:
-        return len(self._nodes)
+        self._paths: list[int] = []  # each node's ancestors and itself, as the bits of a number
+        self.tokens: list[int] = []
 
     def add(self, context: Tokens) -> int:
         """Returns the node of the context's last token."""
         node = ROOT
         for token in context:
-            node = self._nodes.setdefault((node, token), len(self._nodes))
+            parent, node = node, self._nodes.setdefault((node, token), len(self.tokens))
+            if node == len(self.tokens):
+                self.tokens.append(token)
+                self._paths.append((0 if parent == ROOT else self._paths[parent]) | 1 << node)
         return node
 
-    def arrays(self) -> tuple[Tensor, Tensor]:
-        """The tokens [nodes], and which nodes each may attend to [nodes, nodes]: itself and its ancestors."""
-        visible = np.eye(len(self), dtype=np.bool_)
-        for node, (parent, _) in enumerate(self._nodes):
-            if parent != ROOT:
-                visible[node] |= visible[parent]
-        return torch.tensor([token for _, token in self._nodes]), torch.from_numpy(visible)
+    def visible(self, start: int) -> Tensor:
+        """Which nodes each node from `start` on may attend to: [nodes - start, nodes]."""
+        size = len(self.tokens)
+        packed = b"".join(path.to_bytes(size // 8 + 1, "little") for path in self._paths[start:])
+        bits = np.frombuffer(packed, np.uint8).reshape(size - start, -1)
+        return torch.from_numpy(np.unpackbits(bits, axis=1, count=size, bitorder="little")).bool()
 
 
-def packed_logits(model: Any, queries: Sequence[Query]) -> Tensor:
-    """[queries, most options], padded with `IMPOSSIBLE`. Only the options' rows of the head are used."""
-    tree = TokenTree()
-    ends = [tree.add(query.context) for query in queries]
-    tokens, visible = (array.to(model.device) for array in tree.arrays())
-    # Additive, because eager attention would silently add a boolean mask as 0 and 1.
-    mask = torch.where(visible, 0.0, torch.finfo(model.dtype).min).to(model.dtype)
-    hidden = model.base_model(
-        input_ids=tokens[None],
-        position_ids=visible.sum(dim=1)[None] - 1,
-        attention_mask=mask[None, None],
-        use_cache=False,
-    ).last_hidden_state[0, ends]
-    options, real = _padded([query.options for query in queries], model.device)
-    head = model.get_output_embeddings()
-    logits = (head.weight[options].float() * hidden[:, None].float()).sum(dim=-1)
-    if head.bias is not None:
-        logits = logits + head.bias[options]
-    return torch.where(real, logits, IMPOSSIBLE)
+class Reader(ABC):
+    """A model reading some prompts, and whatever replies to them it is asked about.
+
+    Without gradients it may be asked again and again as the replies grow. With them, ask once.
+    """
+
+    def __init__(self, model: Any, prompts: Sequence[Tokens]) -> None:
+        self.model, self.prompts = model, prompts
+
+    @abstractmethod
+    def logits(self, queries: Sequence[Query]) -> Tensor:
+        """[queries, most options], in float32 and padded with `IMPOSSIBLE`."""
+
+    @abstractmethod
+    def states(self) -> Tensor:
+        """The last hidden state of each prompt: [prompts, width]."""
 
 
-def plain_logits(model: Any, queries: Sequence[Query]) -> Tensor:
-    """The same, with each context as its own sequence through the model's ordinary forward pass."""
-    tokens, attended = _padded([query.context for query in queries], model.device)
-    positions, which = (attended.sum(dim=1) - 1).unique(return_inverse=True)
-    logits = model(input_ids=tokens, attention_mask=attended.long(), use_cache=False, logits_to_keep=positions).logits
-    options, real = _padded([query.options for query in queries], model.device)
-    return torch.where(real, logits[torch.arange(len(queries)), which].float().gather(1, options), IMPOSSIBLE)
+class PackedReader(Reader):
+    """Reads each node once, and applies the output head only where it is asked about."""
+
+    def __init__(self, model: Any, prompts: Sequence[Tokens]) -> None:
+        super().__init__(model, prompts)
+        self._tree = TokenTree()
+        self._cache = None if torch.is_grad_enabled() else DynamicCache()
+        self._hidden: list[Tensor] = []
+
+    def logits(self, queries: Sequence[Query]) -> Tensor:
+        hidden = self._read([*self.prompts, *(query.context for query in queries)])[len(self.prompts) :]
+        head = self.model.get_output_embeddings()
+        if queries[0].options is None:
+            return head(hidden).float()
+        options, real = _padded([query.options for query in queries], hidden.device)
+        logits = (head.weight[options].float() * hidden[:, None].float()).sum(dim=-1)
+        if head.bias is not None:
+            logits = logits + head.bias[options]
+        return torch.where(real, logits, IMPOSSIBLE)
+
+    def states(self) -> Tensor:
+        return self._read(self.prompts)
+
+    def _read(self, contexts: Sequence[Tokens]) -> Tensor:
+        model, tree, start = self.model, self._tree, len(self._tree.tokens)
+        ends = [tree.add(context) for context in contexts]
+        if len(tree.tokens) > start:
+            assert not start or self._cache is not None
+            visible = tree.visible(start).to(model.device)
+            # Additive, because eager attention would silently add a boolean mask as 0 and 1.
+            mask = torch.where(visible, 0.0, torch.finfo(model.dtype).min).to(model.dtype)
+            output = model.base_model(
+                input_ids=torch.tensor([tree.tokens[start:]], device=model.device),
+                position_ids=visible.sum(dim=1)[None] - 1,
+                attention_mask=mask[None, None],
+                cache=self._cache,
+                use_cache=self._cache is not None,
+            )
+            self._hidden.append(output.last_hidden_state[0])
+        return torch.cat(self._hidden)[ends]
+
+
+class PlainReader(Reader):
+    """The same answers from the model's ordinary forward pass, with a sequence for each leaf of the tree."""
+
+    _states: Tensor | None = None
+
+    def logits(self, queries: Sequence[Query]) -> Tensor:
+        logits = self._read([query.context for query in queries])
+        if queries[0].options is None:
+            return logits
+        options, real = _padded([query.options for query in queries], logits.device)
+        return torch.where(real, logits.gather(1, options), IMPOSSIBLE)
+
+    def states(self) -> Tensor:
+        if self._states is None:
+            self._read([])
+        assert self._states is not None
+        return self._states
+
+    def _read(self, contexts: Sequence[Tokens]) -> Tensor:
+        contexts, prompts = [*self.prompts, *contexts], len(self.prompts)
+        leaves: list[Tokens] = []
+        leaf_of = {}
+        for context in sorted(set(contexts), reverse=True):  # a context comes right after one that it begins
+            if not leaves or leaves[-1][: len(context)] != context:
+                leaves.append(context)
+            leaf_of[context] = len(leaves) - 1
+        tokens, attended = _padded(leaves, self.model.device)
+        leaf, last = tokens.new_tensor([(leaf_of[context], len(context) - 1) for context in contexts]).T
+        positions, which = last.unique(return_inverse=True)
+        output = self.model(
+            input_ids=tokens,
+            attention_mask=attended.long(),
+            use_cache=False,
+            logits_to_keep=positions,
+            output_hidden_states=True,
+        )
+        self._states = output.hidden_states[-1][leaf[:prompts], last[:prompts]]
+        return output.logits[leaf[prompts:], which[prompts:]].float()
 
 
 @torch.no_grad()
@@ -82,17 +155,18 @@ def packing_is_exact(model: Any) -> bool:
         model.get_input_embeddings().num_embeddings, (40,), generator=torch.Generator().manual_seed(0)
     )
     stem, left, right, options = (tuple(part.tolist()) for part in words.chunk(4))
-    queries = [Query(stem + left, options), Query(stem + right, options), Query(stem + right[:3], options)]
-    plain = plain_logits(model, queries)
+    queries = [Query(stem + left, options), Query(stem + right[:3], options), Query(stem + right, options)]
+    plain = PlainReader(model, [stem]).logits(queries)
     try:
-        packed = packed_logits(model, queries)
-    except (RuntimeError, ValueError, TypeError):  # it has no place for the mask or the positions
+        reader = PackedReader(model, [stem])
+        packed = torch.cat([reader.logits(queries[:2]), reader.logits(queries[2:])])
+    except (RuntimeError, ValueError, TypeError, AttributeError):  # it has no place for the mask or the cache
         return False
     tolerance = 1e-3 if model.dtype == torch.float32 else 5e-2
     return bool((packed - plain).abs().max() <= tolerance * plain.abs().max())
 
 
-def _padded(sequences: Sequence[Tokens], device: torch.device) -> tuple[Tensor, Tensor]:
+def _padded(sequences: Sequence[Any], device: torch.device) -> tuple[Tensor, Tensor]:
     """[sequences, longest], and where that is not padding."""
     longest = max(map(len, sequences))
     padded = torch.tensor([(*tokens, *[-1] * (longest - len(tokens))) for tokens in sequences], device=device)

@@ -1,0 +1,62 @@
+"""How much memory training a language model takes, worked out before any weight is loaded."""
+
+from typing import Any
+
+import psutil
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from opsarena.errors import UsageError
+from opsarena.policies.settings import LanguageSettings
+
+GB = 2**30
+FOUR_BIT_BYTES = 0.5 + 4 / 64  # and a float32 scale for each block of 64
+TRAINED_BYTES = 4 * 4  # in float32: the weight, its gradient and Adam's two moments
+LIBRARIES = 1.0 * GB
+
+# `estimate` for each preset in `conf/model/` with its frozen weights in float32, in GB and rounded up.
+PRESETS = {"llama3_8b": 12, "qwen2_5_0_5b": 8, "gemma_2b": 6, "smollm2_360m": 6, "smollm2_135m": 4, "gpt2": 3}
+
+
+def estimate(config: Any, settings: LanguageSettings, dtype: torch.dtype, adapters: int, tokens: int) -> float:
+    """Bytes: the weights, the optimiser's state, and the activations of a pack of `tokens`."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    layers = [module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear | Conv1D)]
+    shapes = [layer.weight.shape for layer in layers]
+    total, linear = model.num_parameters(), sum(shape.numel() for shape in shapes)
+    widths = sum(map(sum, shapes))  # of all their inputs and outputs
+    four_bit = settings.four_bit or hasattr(config, "quantization_config")
+    if settings.lora is None:
+        weights = total * (TRAINED_BYTES + 4.0)  # with a frozen copy
+    else:
+        weights = (total - linear) * dtype.itemsize + linear * (FOUR_BIT_BYTES if four_bit else dtype.itemsize)
+        weights += adapters * settings.lora.rank * widths * TRAINED_BYTES
+    text = config.get_text_config()
+    # The adapters work in float32. A layer that is being replayed also needs room for its gradients.
+    per_token = 4 * widths
+    if settings.checkpointing:
+        per_token = 2 * per_token / text.num_hidden_layers + dtype.itemsize * text.hidden_size * text.num_hidden_layers
+    if settings.decoding == "free":
+        per_token += 4 * 4 * text.vocab_size  # the logits, and the steps from them to the entropy
+    unpacked = four_bit * 2 * 4 * max(shape.numel() for shape in shapes)
+    return LIBRARIES + weights + unpacked + tokens * per_token
+
+
+def available(device: torch.device) -> int:
+    """Bytes that are free, counting what PyTorch holds but does not use."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def require_memory(name: str, needed: float, device: torch.device) -> None:
+    if needed <= (free := available(device)):
+        return
+    fitting = next((preset for preset, size in PRESETS.items() if size * GB <= free and size * GB < needed), None)
+    raise UsageError(
+        f"{name} needs about {needed / GB:.1f} GB, and {device} has {free / GB:.1f} GB free. "
+        f"Use model={fitting or 'mlp'}, which fits, or save memory with model.four_bit, model.checkpointing "
+        "and model.pack_tokens."
+    )

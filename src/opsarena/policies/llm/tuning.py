@@ -1,0 +1,118 @@
+"""What training changes in a language model: LoRA adapters, or else all of its weights."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from opsarena.errors import UsageError
+from opsarena.policies.settings import LanguageSettings
+
+
+class Adapters(nn.Module):
+    """One frozen base, with one adapter that all agents share or one for each."""
+
+    def __init__(self, base: Any, settings: LanguageSettings, count: int) -> None:
+        super().__init__()
+        assert settings.lora is not None
+        self.names = ["default"] if count == 1 else [f"agent_{agent}" for agent in range(count)]
+        lora = LoraConfig(
+            task_type="CAUSAL_LM",
+            r=settings.lora.rank,
+            lora_alpha=settings.lora.alpha,
+            target_modules=settings.lora.targets or "all-linear",
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
+        )
+        if settings.checkpointing:
+            base.activation_checkpointing_enable({"use_reentrant": False, "context_fn": self._replayed_alike})
+        try:
+            self.model = get_peft_model(base, lora, self.names[0])
+        except ValueError as error:
+            raise UsageError(f"model.lora.targets={settings.lora.targets}: {error}") from error
+        for name in self.names[1:]:
+            self.model.add_adapter(name, deepcopy(self.model.peft_config[self.names[0]]))
+        self._layers = [module for module in base.modules() if isinstance(module, LoraLayer)]
+        self._trainable = [weight for name, weight in base.named_parameters() if ".lora_" in name]
+        self._active: list[str] | None = None
+        self.tuned(0)
+
+    def tuned(self, index: int) -> Any:
+        """The model, computing with one adapter until it is asked for another."""
+        return self._activate([self.names[index]])
+
+    def keep_original(self) -> None:
+        """The base is frozen, so there is nothing to keep."""
+
+    def original(self) -> Any:
+        return self._activate([])
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: weight.detach() for name, weight in self.model.named_parameters() if ".lora_" in name}
+
+    def write(self, folder: Path) -> None:
+        """PEFT's own layout: a shared adapter in `folder`, and an agent's in a folder under it."""
+        self.model.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
+
+    def read(self, folder: Path) -> dict[str, Tensor]:
+        return {
+            key.replace(".weight", f".{name}.weight"): weight
+            for name in self.names
+            for key, weight in load_file(folder / name.removeprefix("default") / "adapter_model.safetensors").items()
+        }
+
+    def _activate(self, names: list[str]) -> Any:
+        if names != self._active:
+            self._active = names
+            for layer in self._layers:
+                layer.set_adapter(names)
+            for weight in self._trainable:  # PEFT freezes the others, which would drop their pending gradients
+                weight.requires_grad_(True)
+        return self.model.get_base_model()
+
+    def _replayed_alike(self) -> tuple[AbstractContextManager, AbstractContextManager]:
+        """Checkpointing replays a layer during the backward pass, when another adapter may be the active one."""
+
+        @contextmanager
+        def replay(names: Any) -> Iterator[None]:
+            self._activate(names)
+            yield
+
+        return nullcontext(), replay(self._active)
+
+
+class AllWeights(nn.Module):
+    def __init__(self, base: Any, settings: LanguageSettings) -> None:
+        super().__init__()
+        if settings.checkpointing:
+            base.activation_checkpointing_enable({"use_reentrant": False})
+        self.model = base.requires_grad_(True)
+        self._originals: list[Any] = []  # in a list, so that it is no part of this module
+
+    def tuned(self, index: int) -> Any:
+        return self.model
+
+    def keep_original(self) -> None:
+        self._originals = [deepcopy(self.model).requires_grad_(False)]
+
+    def original(self) -> Any:
+        return self._originals[0].to(self.model.device)
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: weight.detach() for name, weight in self.model.named_parameters()}
+
+    def write(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
+
+    def read(self, folder: Path) -> dict[str, Tensor]:
+        options = {"dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}
+        return dict(AutoModelForCausalLM.from_pretrained(folder, **options).named_parameters())

@@ -1,0 +1,41 @@
+"""Warnings about training that has stalled, each with its remedy."""
+
+import logging
+from collections import Counter
+
+from opsarena.algos.progress import Progress
+
+log = logging.getLogger(__name__)
+
+PERSISTENT = 20  # iterations in a row
+LATE = 0.75  # from this share of training on, a policy is meant to settle
+MOSTLY_TIED, COLLAPSED = 0.9, 0.01
+
+TIED = (
+    "Nearly all of GRPO's groups are tied, and so teach nothing. Unless the task is already solved, raise "
+    "algo.entropy_bonus, algo.group_size or algo.horizon, or warm-start with algo=sft and init_from."
+)
+NO_ENTROPY = (
+    "The policy's entropy has collapsed, so it no longer explores. Unless the task is already solved, raise "
+    "algo.entropy_bonus or lower algo.learning_rate."
+)
+
+
+class Advice:
+    """Each warning is given once."""
+
+    def __init__(self, continuous: bool) -> None:
+        self.continuous = continuous  # such an entropy has no floor, so its size says little
+        self._streaks: Counter[str] = Counter()
+
+    def update(self, progress: Progress) -> None:
+        metrics = progress.metrics
+        symptoms = {
+            TIED: metrics.get("update/tied_groups", 0.0) > MOSTLY_TIED,
+            NO_ENTROPY: metrics.get("update/entropy", 1.0) < COLLAPSED and not self.continuous,
+        }
+        for warning, present in symptoms.items():
+            if self._streaks[warning] < PERSISTENT and progress.share < LATE:
+                self._streaks[warning] = (self._streaks[warning] + 1) * present
+                if self._streaks[warning] == PERSISTENT:
+                    log.warning(warning)

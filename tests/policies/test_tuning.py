@@ -1,0 +1,64 @@
+from pathlib import Path
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM
+
+from opsarena.policies.store import read_policy, save_policy
+from support.runs import policy_and_inputs, refusal, train
+
+TEAM = "env=sensors model.share_parameters=false"
+TOKENS = torch.arange(20)[None]
+
+
+def gradients(policy, loss):
+    policy.zero_grad()
+    loss.backward()
+    return {name: weight.grad for name, weight in policy.named_parameters() if weight.grad is not None}
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_an_agents_update_moves_its_own_adapter_and_no_other(tiny_model, checkpointing):
+    policy, inputs = policy_and_inputs(tiny_model(), f"{TEAM} model.checkpointing={checkpointing}")
+    with torch.no_grad():
+        actions, _ = policy.choose(inputs, 2, torch.Generator())
+    own = (inputs.agent == 1).nonzero()[:, 0]
+    alone = gradients(policy, policy(inputs.take(own), actions[own]).distribution.log_prob(actions[own]).sum())
+    assert {name.split(".")[-2] for name in alone} == {"agent_1"}
+    assert all(gradient.any() for gradient in alone.values())
+
+    # Other adapters, and then none, are active between this agent's forward pass and the backward one.
+    log_probs = policy(inputs, actions).distribution.log_prob(actions)
+    policy.reference()(inputs, actions)
+    together = gradients(policy, log_probs[own].sum())
+    torch.testing.assert_close({name: gradient for name, gradient in together.items() if gradient.any()}, alone)
+
+
+@pytest.mark.parametrize(("words", "folder", "agent"), [("", "saved", 0), (TEAM, "saved/agent_2", 2)])
+def test_a_saved_adapter_loads_with_plain_peft(tiny_model, words, folder, agent):
+    policy, _ = policy_and_inputs(tiny_model(), words)
+    save_policy(policy, Path("saved"))
+    expected = policy.tuning.tuned(agent)(TOKENS).logits
+    torch.testing.assert_close(AutoPeftModelForCausalLM.from_pretrained(folder)(TOKENS).logits, expected)
+    torch.testing.assert_close(read_policy(Path("saved")).weights(), policy.weights())
+
+
+@pytest.mark.parametrize("words", ["", "model.lora=null"])
+def test_the_reference_stays_the_base_model(tiny_model, words):
+    train(f"algo=grpo model.name={tiny_model()} {words} algo.envs=2 total_steps=2 eval.episodes=0")
+    policy = read_policy(Path("run/untrained"))
+    _, inputs = policy_and_inputs(tiny_model())
+    reference, before = policy.reference(), policy(inputs).distribution
+    policy.load_weights(policy.read_weights(Path("run/policy")))
+    assert policy(inputs).distribution.kl(before).sum() > 0
+    torch.testing.assert_close(reference(inputs, torch.zeros(3, 1, 1)).fields, before.fields)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_without_lora_every_weight_is_tuned_and_saved_as_an_ordinary_model(tiny_model, architecture):
+    words = f"model=gpt2 model.name={tiny_model(architecture)} model.lora=null algo.kl_penalty=0.1 total_steps=1"
+    assert train(f"{words} eval.episodes=2")["policies"]["trained"]["illegal_rate"] == 0
+    base, tuned = (AutoModelForCausalLM.from_pretrained(name) for name in (tiny_model(architecture), "run/policy"))
+    assert not any(map(torch.equal, base.parameters(), tuned.parameters()))
+    assert "need adapters" in refusal(lambda words: train(words, "other"), f"{words} model.four_bit=true")
