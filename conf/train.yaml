@@ -1,5 +1,5 @@
 # `suit` picks a default for the kind of run: a network on one of our simulators, a network on a
-# foreign (Gymnasium or PettingZoo) environment, or a language model.
+# foreign (Gymnasium or PettingZoo) environment, or a language model. A simulator's name picks it out.
 defaults:
   - schema/run
   - schema/eval@eval
@@ -15,7 +15,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0
-total_steps: ${suit:{simulator:3_000_000, foreign:200_000, language:5_000}}
+total_steps: ${suit:{simulator:2_000_000, foreign:200_000, language:5_000}}
 max_minutes: null
 run_dir: null
 init_from: null

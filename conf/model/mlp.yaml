@@ -3,5 +3,5 @@ defaults:
   - _self_
 
 kind: mlp
-hidden: ${suit:{simulator:[128,128], foreign:[64,64]}}
-activation: ${suit:{simulator:relu, foreign:tanh}}
+hidden: ${suit:{cloud:[256], civic:[64,64], simulator:[128,128], foreign:[64,64]}}
+activation: ${suit:{civic:tanh, simulator:relu, foreign:tanh}}

@@ -36,11 +36,10 @@ _OPEN_KEY = re.compile(r"(env\.kwargs|env\.scenario|env\.text|algo\.cost_limits|
 def _suit(choices: Any, *, _root_: DictConfig) -> Any:
     """`${suit:{simulator: A, foreign: B, language: C}}` is the value for this kind of run.
 
-    A language model takes its own entry if there is one, and otherwise that of its environment.
+    The first entry that applies wins: `language`, then the environment's own name, then its kind.
     """
-    if _root_.model.kind == "language" and "language" in choices:
-        return choices["language"]
-    return choices["foreign" if "id" in _root_.env.keys() else "simulator"]  # noqa: SIM118
+    kind = "foreign" if "id" in _root_.env.keys() else "simulator"  # noqa: SIM118
+    return next(choices[key] for key in (_root_.model.kind, _root_.env.name, kind) if key in choices)
 
 
 OmegaConf.register_new_resolver("suit", _suit, replace=True)

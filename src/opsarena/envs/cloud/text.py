@@ -8,6 +8,8 @@ from opsarena.types import Floats
 # One token each in common vocabularies, and with nothing to say about what the resource does.
 NAMES = "fox owl bear wolf deer duck fish frog goat lion cat dog bee ant cow pig".split()  # noqa: SIM905
 SIZES = ("tiny", "small", "large", "huge")
+# A model gives a rare word such as "remediate" so little probability that it never learns to say it.
+SAID = {"remediate": "fix"}
 LOADS = ((0.05, "idle"), (0.4, "quiet"), (0.9, "busy"), (float("inf"), "overloaded"))
 
 
@@ -22,7 +24,7 @@ class CloudText:
 
     def replies(self, agent: int) -> Sequence[Sequence[str]]:
         """The leading space makes a name the same token here as in the state."""
-        return [[" wait", *(f" {name} {verb}" for name in NAMES for verb in VERBS)]]
+        return [[" wait", *(f" {name} {SAID.get(verb, verb)}" for name in NAMES for verb in VERBS)]]
 
 
 def _line(seen: Floats, name: str) -> str:

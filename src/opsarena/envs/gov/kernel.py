@@ -183,10 +183,10 @@ def close_cases(office: Record) -> None:
             office.completed += 1
             office.incomplete_completed += case.incomplete
         else:
-            breached = case.due == office.day
-            office.breaches += breached
-            office.urgent_breaches += breached & case.urgent
-            office.desks[case.service].overhead += breached * office.task.complaint_effort
+            if case.due == office.day:
+                office.breaches += 1
+                office.urgent_breaches += case.urgent
+                office.desks[case.service].overhead += office.task.complaint_effort
             office.cases[kept] = case
             kept += 1
     office.open = kept

@@ -1,0 +1,14 @@
+# @package _global_
+# Beats the heuristic; see docs/results.md. Education pays late, hence the high discount factor.
+defaults:
+  - override /env: civic
+  - override /algo: ppo
+  - override /model: mlp
+
+total_steps: 2_500_000
+env:
+  task: social_crisis
+  curriculum:
+    enabled: false
+eval:
+  episodes: 1000
