@@ -28,7 +28,8 @@ RECIPES = {
     "spread": ("env=pettingzoo env.id=mpe2.simple_spread_v3 total_steps=100000", ONE),
     "tictactoe": (f"{TICTACTOE} total_steps=100000", ONE),
     "grpo": ("algo=grpo", ONE),
-    **{name: (f"experiment={name}", ONE) for name in ("civic_ppo_gpt2", "sensors_grpo_smollm2", "gov_grpo_smollm2")},
+    **{name: (f"experiment={name}", ONE) for name in ("civic_ppo_gpt2", "sensors_grpo_smollm2", "gov_sft_smollm2")},
+    "gov_grpo_smollm2": ("experiment=gov_grpo_smollm2 init_from={out}/gov_sft_smollm2-0", ONE),
 }
 
 
@@ -38,17 +39,29 @@ def run(words, seed, folder):
     if not timing.exists():
         shutil.rmtree(folder, ignore_errors=True)
         start = time.perf_counter()
-        command = [sys.executable, "train.py", *words.split(), f"seed={seed}", f"run_dir={folder}"]
+        command = [
+            sys.executable,
+            "train.py",
+            *words.format(out=folder.parent).split(),
+            f"seed={seed}",
+            f"run_dir={folder}",
+        ]
         subprocess.run(command, cwd=ROOT, check=True, stdout=sys.stderr)
         timing.write_text(json.dumps(time.perf_counter() - start))
-    return json.loads((folder / "result.json").read_text()), json.loads(timing.read_text())
+    result = folder / "result.json"
+    return result.exists() and json.loads(result.read_text()), json.loads(timing.read_text())
 
 
 def row(name, seed, result, seconds):
+    if not result:
+        return f"| {name} | {seed} | {seconds / 60:.1f} |"
     measure, policies = result["measure"], result["policies"]
     digits = 3 if measure == "score" else 2
     means = {policy: f"{figures[measure]['mean']:.{digits}f}" for policy, figures in policies.items()}
-    leads = {policy: "{mean:+.{0}f} [{low:+.{0}f}, {high:+.{0}f}]".format(digits, **lead) for policy, lead in result["versus"].items()}
+    leads = {
+        policy: "{mean:+.{0}f} [{low:+.{0}f}, {high:+.{0}f}]".format(digits, **lead)
+        for policy, lead in result["versus"].items()
+    }
     rivals = [f"{policy} {means[policy]}: {lead}" for policy, lead in leads.items()]
     return f"| {name} | {seed} | {seconds / 60:.1f} | {means['trained']} | {' | '.join(rivals)} |"
 

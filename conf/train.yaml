@@ -15,7 +15,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0
-total_steps: ${suit:{simulator:2_000_000, foreign:200_000, language:5_000}}
+total_steps: ${suit:{simulator:2_000_000, foreign:200_000, language:3_000}}
 max_minutes: null
 run_dir: null
 init_from: null
@@ -30,7 +30,7 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${either:${run_dir},runs/${now:%Y%m%d-%H%M%S}-sweep}
+    dir: ${run_dir}
     subdir: ${hydra.job.num}
   help:
     template: |
@@ -41,6 +41,7 @@ hydra:
         opsarena-train -m algo=ppo,grpo model=mlp seed=0,1,2
 
       Groups:
-      $APP_CONFIG_GROUPS
+      ${groups:}
+
       Keys, for the choices given (add --resolve to see the defaults worked out):
       $CONFIG

@@ -1,22 +1,22 @@
 # @package _global_
-# No warm start. Each action is scored by letting the heuristic finish the episode, and the results say so.
+# Run `gov_sft_smollm2` first. Each action is scored by letting the heuristic finish the episode.
 defaults:
   - override /env: gov
   - override /algo: grpo
   - override /model: smollm2_135m
 
+init_from: runs/gov_sft_smollm2
 total_steps: 1200
 env:
   task: district_backlog_easy
 algo:
-  envs: 8
+  envs: 12
   group_size: all
   continuation: heuristic
   horizon: 90  # a day takes one to three steps, so a shorter horizon would favour ending the day
   gamma: 1.0
-  scale: batch
-  entropy_bonus: 0.3
-  entropy_schedule: constant
+  learning_rate: 5e-5
+  entropy_bonus: 0.1
 eval:
   episodes: 30
   every: 0

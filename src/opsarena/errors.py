@@ -15,8 +15,8 @@ class Stopped(BaseException):
     """A signal ended the run, after it had saved."""
 
     def __init__(self, signal: int, message: str) -> None:
-        super().__init__(message)
-        self.signal = signal
+        super().__init__(signal, message)
+        self.signal, self.message = signal, message
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:

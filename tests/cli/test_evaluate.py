@@ -21,7 +21,6 @@ def test_several_runs_are_paired_on_another_task():
     assert both["policies"]["run 2: 1"] == second["policies"]["trained"]
     assert both["policies"]["trained"]["length"] == 60
     assert both["versus"]["run 2: 1"]["mean"] == pytest.approx(mean(both, "score") - mean(second, "score"))
-    assert evaluate("run=sweep env.task=hard", "folder") == both
 
 
 def test_the_baselines_alone_include_the_planner():

@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+import time
 from contextlib import redirect_stderr
 from io import StringIO
 from pathlib import Path
@@ -26,7 +28,7 @@ def toy(name):
 
 
 def _call(command, words):
-    with patch.object(sys, "argv", ["opsarena", *words.split()]):
+    with patch.object(sys, "argv", ["opsarena", *sorted(words.split(), key=lambda word: word != "-m")]):
         command.main()
 
 
@@ -51,9 +53,21 @@ def refusal(command, words):
     return message
 
 
-def start(words, script="train.py"):
+def start(words, script="train.py", **variables):
     command = [sys.executable, str(ROOT / script), *words.split()]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.Popen(
+        command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def await_checkpoint(process, count=1):
+    """Until `process` has been seen to write `count` more checkpoints in `run`."""
+    path = Path("run/checkpoints/last.ckpt")
+    seen = {path.exists() and path.stat().st_mtime_ns}
+    while len(seen) <= count:
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.002)
+        seen.add(path.exists() and path.stat().st_mtime_ns)
 
 
 def finish(process, status=0):
@@ -68,6 +82,10 @@ def finish(process, status=0):
 def result_of(run_dir):
     path = Path(run_dir, "result.json")
     return json.loads(path.read_text()) if path.exists() else None
+
+
+def run_id_of(run_dir):
+    return json.loads(Path(run_dir, "mlflow.json").read_text())["run_id"]
 
 
 def mean(result, measure="return", policy="trained"):

@@ -155,6 +155,8 @@ class Faulty(Toy):
 
     def play(self, action):
         broken = self.fault if self.time == 3 else None
+        if broken == "exception":
+            raise KeyError("the gauge")
         observation = np.full(1, np.nan if broken == "observation" else 0, dtype=np.float32)
         return observation, np.nan if broken == "reward" else 0.0, self.time == 5
 

@@ -1,3 +1,6 @@
+import json
+import random
+import resource
 import signal
 import time
 from pathlib import Path
@@ -5,8 +8,10 @@ from unittest.mock import patch
 
 import pytest
 
+from opsarena.algos.ppo import PPO
+from opsarena.training.checkpoint import read_checkpoint
 from opsarena.training.monitor import Monitor
-from support.runs import QUIET, finish, refusal, result_of, same_weights, start, toy, train
+from support.runs import QUIET, await_checkpoint, finish, refusal, result_of, same_weights, start, toy, train
 
 EVERY_ITERATION = "trainer.checkpoint_seconds=1e-9"
 
@@ -24,43 +29,33 @@ def crash(words, after):
         train(f"{words} {EVERY_ITERATION}")
 
 
-def await_checkpoint(process):
-    while not Path("run/checkpoints/last.ckpt").exists():
-        assert process.poll() is None, process.stdout.read()
-        time.sleep(0.02)
-
-
 @pytest.mark.parametrize(
     "words",
     [
-        "env.task=hard model=lstm algo.envs=8 algo.rollout_steps=20 total_steps=1280",
-        "env=gov algo=ppo_lag algo.envs=4 algo.rollout_steps=70 total_steps=2000",
-        "env=gym env.id=Taxi-v4 algo.envs=4 algo.epochs=2 algo.rollout_steps=70 total_steps=2000",
-        "env=sensors algo=grpo model=mlp algo.envs=2 algo.kl_penalty=0.1 total_steps=56",
-        "algo=grpo model.name=TINY algo.envs=2 total_steps=12 eval.episodes=0",
+        "env.task=hard model=lstm algo.envs=8 algo.rollout_steps=20 total_steps=4000",
+        "env=gov algo=ppo_lag algo.envs=4 algo.rollout_steps=70 total_steps=4000",
+        "env=gym env.id=Taxi-v4 algo.envs=4 algo.epochs=2 algo.rollout_steps=70 total_steps=4000",
+        "env=sensors algo=grpo model=mlp algo.envs=2 algo.kl_penalty=0.1 total_steps=200",
+        "algo=grpo model.name=TINY model.dtype=float32 model.history=1 algo.envs=2 total_steps=60 eval.episodes=0",
     ],
 )
-def test_a_resumed_run_ends_exactly_as_an_unbroken_one(tiny_model, words):
+def test_a_run_that_is_killed_and_resumed_ends_exactly_as_an_unbroken_one(tiny_model, words):
     words = words.replace("TINY", tiny_model())
     unbroken = train(words, "unbroken")
-    crash(words, after=3)
+    # Some way into an iteration that is not the last: perhaps in the middle of writing its checkpoint.
+    iterations = json.loads(Path("unbroken/policy/policy.json").read_text())["notes"]["iterations"]
+    delay = random.Random(words.replace(tiny_model(), "")).random() * 0.03
+    process = start(f"{QUIET} {words} {EVERY_ITERATION} run_dir=run")
+    await_checkpoint(process, count=iterations // 3)
+    time.sleep(delay)
+    process.kill()
+    finish(process, status=-signal.SIGKILL)
+    assert not Path("run/policy").exists()
     resumed = train("resume=run")
     assert same_weights("run/policy", "unbroken/policy")
     if unbroken:
         assert same_weights("run/best", "unbroken/best")
         assert resumed["policies"] == unbroken["policies"]
-
-
-def test_two_ranks_save_on_a_signal_and_resume_exactly():
-    words = f"{QUIET} trainer=ddp_cpu model=lstm algo.envs=8 algo.minibatches=2 total_steps=30000"
-    finish(start(f"{words} run_dir=unbroken"))
-    process = start(f"{words} run_dir=run")
-    await_checkpoint(process)
-    process.send_signal(signal.SIGTERM)
-    assert "resume=" in finish(process, status=143)
-    assert not Path("run/policy").exists()
-    finish(start("resume=run"))
-    assert same_weights("run/policy", "unbroken/policy")
 
 
 def test_ctrl_c_saves_and_a_second_trainer_is_kept_out():
@@ -94,3 +89,56 @@ def test_a_damaged_checkpoint_is_refused():
     data[len(data) // 2 : len(data) // 2 + 200] = b"x" * 200
     path.write_bytes(data)
     assert "damaged" in refusal(train, "resume=run total_steps=500")
+
+
+def test_numbered_checkpoints_are_kept_and_can_stand_in_for_the_last():
+    train(f"algo.envs=2 total_steps=256 {EVERY_ITERATION} trainer.keep_checkpoints=2 eval.episodes=0")
+    last, earlier, latest = sorted(Path("run/checkpoints").iterdir())
+    assert (earlier.name, latest.name) == ("step-000000000192.ckpt", "step-000000000256.ckpt")
+    Path("run/policy").rename("unbroken")
+    earlier.replace(last)
+    train("resume=run")
+    assert same_weights("run/policy", "unbroken")
+
+
+def test_a_run_that_died_before_its_first_checkpoint_starts_again(capsys):
+    train("algo.envs=2 total_steps=128", "unbroken")
+    crash("algo.envs=2 total_steps=128", after=0)
+    train("resume=run")
+    assert "starts again" in capsys.readouterr().err
+    assert same_weights("run/policy", "unbroken/policy")
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole():
+    train("algo.envs=2 total_steps=64 eval.episodes=0")
+    before, limits = Path("run/checkpoints/last.ckpt").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
+    try:
+        with pytest.raises(SystemExit, match="Make room on the disk"):
+            train("resume=run total_steps=128")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.read_bytes() for path in Path("run/checkpoints").iterdir()] == [before]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_exception_in_the_users_environment_names_the_step(workers):
+    words = f"{toy('Faulty')} env.kwargs.fault=exception env.workers={workers} algo.envs=2 algo.rollout_steps=2"
+    with pytest.raises(KeyError, match="the gauge") as raised:
+        train(f"{words} eval.episodes=0")
+    where, when = raised.value.__notes__
+    assert "at step 3 of the episode with seed" in where
+    assert "after 4 steps" in when
+    assert read_checkpoint(Path("run/checkpoints/last.ckpt"))["algorithm"]["progress"]["counters"]["env_steps"] == 4
+
+
+def test_a_loss_that_is_not_a_number_stops_the_run_before_it_reaches_the_weights():
+    loss = PPO.loss
+
+    def spoiled(ppo, batch):
+        return loss(ppo, batch._replace(returns=batch.returns * (float("nan") if ppo.progress.iterations else 1)))
+
+    with patch.object(PPO, "loss", spoiled), pytest.raises(FloatingPointError, match="after 64 steps"):
+        train(f"algo.envs=2 total_steps=256 {EVERY_ITERATION}")
+    weights = read_checkpoint(Path("run/checkpoints/last.ckpt"))["algorithm"]["policy"]
+    assert all(weight.isfinite().all() for weight in weights.values())

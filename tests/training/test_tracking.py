@@ -1,17 +1,21 @@
+import time
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
-from opsarena.training.folder import RunFolder
-from opsarena.training.tracking import connect
-from support.runs import evaluate, mean, refusal, toy, train
+from opsarena.training import tracking
+from opsarena.training.history import append_entry, read_series
+from opsarena.training.mlflow_store import connect
+from opsarena.training.monitor import Monitor
+from support.runs import evaluate, mean, refusal, run_id_of, toy, train
 
 
 def test_a_run_in_mlflow_from_start_to_resume_to_evaluation():
     words = "env.task=hard algo.envs=8 total_steps=2048 eval.every=512 logger=mlflow"
     result = train(words)
     assert Path("mlflow.db").exists()
-    (client, _), run_id = connect(), RunFolder.open("run").read_run_id()
+    (client, _), run_id = connect(), run_id_of("run")
     run = client.get_run(run_id)
 
     def history(name):
@@ -37,6 +41,7 @@ def test_a_run_in_mlflow_from_start_to_resume_to_evaluation():
         "untrained",
         "result.json",
         "episodes.csv",
+        "metrics.jsonl",
         "learning_curve.png",
     }
 
@@ -51,4 +56,51 @@ def test_a_run_in_mlflow_from_start_to_resume_to_evaluation():
             lambda words: train(words, "bad"),
             f"{toy('Faulty')} env.kwargs.fault=reward logger=mlflow eval.episodes=0",
         )
-    assert client.get_run(RunFolder.open("bad").read_run_id()).info.status == "FAILED"
+    assert client.get_run(run_id_of("bad")).info.status == "FAILED"
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_training_outlasts_its_tracking_server_and_the_metrics_arrive_later(monkeypatch, capsys, comes_back):
+    from mlflow import MlflowClient
+
+    log_batch, update, refused = MlflowClient.log_batch, Monitor.update, []
+    server = {"up": True}
+
+    def flaky(client, *arguments, **options):
+        if not server["up"]:
+            refused.append(True)
+            raise ConnectionError
+        return log_batch(client, *arguments, **options)
+
+    def with_an_outage(monitor):
+        server["up"] = monitor.progress.iterations < 1 or (comes_back and monitor.progress.iterations > 2)
+        update(monitor)
+        while not (server["up"] or refused):
+            time.sleep(0.01)
+
+    monkeypatch.setattr(tracking, "DELIVERY_SECONDS", 0.01)
+    with patch.object(MlflowClient, "log_batch", flaky), patch.object(Monitor, "update", with_an_outage):
+        assert train("algo.envs=2 total_steps=320 logger=mlflow")["env_steps"] == 320
+    said = capsys.readouterr().err
+    assert "Training goes on" in said
+    assert ("To send it: resume=" in said) != comes_back
+    if not comes_back:
+        train("resume=run")
+    client, _ = connect()
+    assert [point.step for point in client.get_metric_history(run_id_of("run"), "update/kl")] == [
+        64,
+        128,
+        192,
+        256,
+        320,
+    ]
+    assert client.get_run(run_id_of("run")).info.status == "FINISHED"
+
+
+def test_the_history_survives_a_line_torn_by_a_crash():
+    path = Path("metrics.jsonl")
+    append_entry(path, 1, {"a": 1.0, "b": float("nan")})
+    append_entry(path, 2, {"a": 2.0})
+    path.write_bytes(path.read_bytes()[:-5])
+    append_entry(path, 2, {"a": 3.0})
+    assert read_series(path) == {"a": {1: 1.0, 2: 3.0}}

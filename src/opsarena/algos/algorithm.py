@@ -57,6 +57,7 @@ class Algorithm(LightningModule, ABC, Generic[SettingsT]):
         return self.optimiser
 
     def on_fit_start(self) -> None:
+        ranks.copy_from_first(self.policy.weights().values())
         self.arena = Arena(self.env, self.policy, self.seed, self.global_rank, self.settings.illegal_penalty)
 
     def on_train_batch_start(self, *_: Any) -> int | None:
@@ -140,10 +141,7 @@ class Algorithm(LightningModule, ABC, Generic[SettingsT]):
         if norm.isfinite():
             self.means.add(1, grad_norm=norm)
         elif self.trainer.precision != "16-mixed":  # there, the scaler skips the step and tries a smaller scale
-            raise FloatingPointError(
-                f"The gradient is NaN or infinite after {self.progress.env_steps:,} environment steps. "
-                "The last checkpoint is kept; try a lower algo.learning_rate."
-            )
+            raise FloatingPointError("The loss or its gradient is NaN or infinite. Try a lower algo.learning_rate.")
 
     def snapshot(self) -> dict[str, Any]:
         """All that is needed to go on exactly. Every rank must call it."""

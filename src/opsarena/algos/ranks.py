@@ -31,6 +31,12 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def copy_from_first(tensors: Iterable[Tensor]) -> None:
+    if is_distributed():
+        for tensor in tensors:
+            distributed.broadcast(tensor, src=0)
+
+
 def total_gradients(parameters: Iterable[Tensor]) -> None:
     """Sum the gradients in one message. A parameter that no rank used is left without one."""
     if not is_distributed():

@@ -1,5 +1,6 @@
 """Turn the way a command ends into its exit status."""
 
+import errno
 import logging
 import signal
 import sys
@@ -11,20 +12,28 @@ from opsarena.errors import Stopped, UsageError
 USAGE = 2
 
 
-@contextmanager
-def exit_status() -> Iterator[None]:
-    """2 for the user's mistake, 128 plus the signal for a stop; anything else keeps its traceback."""
+def show_warnings() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("Warning: %(message)s"))
     logger = logging.getLogger("opsarena")
     logger.handlers, logger.propagate = [handler], False
+
+
+@contextmanager
+def exit_status() -> Iterator[None]:
+    """2 for the user's mistake, 128 plus the signal for a stop; anything else keeps its traceback."""
+    show_warnings()
     try:
         yield
     except UsageError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         sys.exit(USAGE)
     except Stopped as stop:
-        print(stop, file=sys.stderr)
+        print(stop.message, file=sys.stderr)
         sys.exit(128 + stop.signal)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        sys.exit("\n".join([f"Error: {error.strerror}. Make room on the disk.", *getattr(error, "__notes__", ())]))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

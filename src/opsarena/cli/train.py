@@ -3,7 +3,8 @@
 import os
 import sys
 from copy import deepcopy
-from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -11,45 +12,84 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from opsarena.cli.composing import CONF, readable_errors, resolved, with_open_keys
-from opsarena.cli.exits import exit_status
+from opsarena.cli.exits import exit_status, show_warnings
 from opsarena.cli.overrides import apply_overrides, parse_overrides, take_trust
 from opsarena.errors import UsageError
-from opsarena.training.config import parse_config, read_config
-from opsarena.training.folder import JOIN_VARIABLE, RunFolder
+from opsarena.training import sweep
+from opsarena.training.config import OWN_LOOPS, RunConfig, parse_config, read_config
+from opsarena.training.folder import RunFolder
+from opsarena.training.mlflow_store import finish_parent
 from opsarena.training.trust import require_trust
 
 CHANGEABLE_ON_RESUME = ("total_steps", "max_minutes", "eval.", "trainer.", "logger.", "env.workers")
+# Optuna's plugin would minimise, and its trials must come in the same order for a sweep to be resumed.
+OPTUNA = ("hydra.sweeper.direction=maximize", "hydra.sweeper.sampler.seed=0")
 
 
 def main() -> None:
+    arguments = sys.argv[1:]
     with exit_status():
-        if folder := os.environ.get(JOIN_VARIABLE):
-            from opsarena.training.run import join
-
-            join(RunFolder.open(folder))
-        elif any(word.startswith("resume=") for word in sys.argv[1:]):
-            _resume(sys.argv[1:])
+        if any(word.startswith("resume=") for word in arguments):
+            _resume(arguments)
+        elif {"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments):
+            _sweep(arguments)
         else:
-            os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its errors to us
-            sys.argv[1:] = with_open_keys(sys.argv[1:])
-            with readable_errors():
-                _job()
+            _run_hydra(arguments)
+
+
+def _run_hydra(arguments: list[str]) -> None:
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its errors to us
+    sys.argv[1:] = with_open_keys(arguments)
+    with readable_errors():
+        _job()
 
 
 @hydra.main(config_path=CONF, config_name="train", version_base="1.3")
-def _job(composed: DictConfig) -> None:
-    config = parse_config(resolved(composed))
+def _job(composed: DictConfig) -> float | None:
+    def make_config() -> RunConfig:
+        with readable_errors():
+            return parse_config(resolved(composed))
+
     if HydraConfig.get().mode == RunMode.MULTIRUN:
-        config = replace(config, run_dir=HydraConfig.get().runtime.output_dir)
+        show_warnings()  # a launcher may have sent the job to another process
+        return sweep.run_job(make_config, RunFolder(Path(HydraConfig.get().runtime.output_dir)))
+    config = make_config()
     from opsarena.training.run import train
 
     train(config)
+    return None
+
+
+def _sweep(arguments: list[str]) -> None:
+    flags = [word for word in arguments if word in ("-m", "--multirun")]
+    words = [word for word in arguments if word not in flags]
+    if "hydra/sweeper=optuna" in words:
+        words = [*OPTUNA, *words]
+    places = [word for word in words if word.startswith(("run_dir=", "hydra.sweep.dir="))]
+    if not places:
+        places = [f"run_dir=runs/{datetime.now():%Y%m%d-%H%M%S}-sweep-{os.getpid()}"]
+        words = places + words
+    [place] = parse_overrides(places[-1:]).values()
+    folder = Path(str(place))
+    sweep.require_sweep_folder(folder)
+    status = "KILLED"
+    try:
+        _run_hydra(flags + words)
+        status = "FAILED" if sweep.failures(folder) else "FINISHED"
+    finally:
+        finish_parent(RunFolder(folder), status)
+    for job, reason in sweep.failures(folder).items():
+        print(f"Job {job} failed: {reason}", file=sys.stderr)
+    if status == "FAILED":
+        sys.exit(f"Run the command again with run_dir={folder} to retry those jobs alone.")
+    print(f"Compare the jobs with: opsarena-evaluate run={folder}")
 
 
 def _resume(arguments: list[str]) -> None:
     overrides = parse_overrides(arguments)
     folder, trust = RunFolder.open(str(overrides.pop("resume"))), take_trust(overrides)
     data = read_config(folder.config)
+    saved = parse_config(data)
     for key, value in overrides.items():
         changed = deepcopy(data)
         apply_overrides(changed, {key: value})
@@ -57,8 +97,10 @@ def _resume(arguments: list[str]) -> None:
             raise UsageError(f"{key} cannot change on resuming. Start a new run with init_from={folder.path}.")
         data = changed
     config = parse_config(data)
-    if config.algo.name.startswith(("sb3", "sft")):
-        raise UsageError(f"algo={config.algo.name} keeps no checkpoint, so it cannot resume. Start a new run.")
+    extended = (config.total_steps, config.max_minutes) != (saved.total_steps, saved.max_minutes)
+    if extended and folder.final.exists() and not folder.checkpoint.exists():
+        reason = f"algo={config.algo.name} keeps none" if isinstance(config.algo, OWN_LOOPS) else "it is missing"
+        raise UsageError(f"Extending a run needs its checkpoint, and {reason}. Start a new run.")
     if not trust:
         require_trust(config.env, config.eval, overrides)
     from opsarena.training.run import train

@@ -1,4 +1,4 @@
-"""The comparison table, for the terminal."""
+"""The comparison tables, for the terminal."""
 
 from rich import box
 from rich.table import Table
@@ -34,6 +34,22 @@ def comparison_table(result: Result) -> Table:
             cells.append(Text(f"{spent['mean']:.3f}" + " over" * over, style="red" if over else ""))
         table.add_row(*cells, style="bold" if name == "trained" else None)
     return table
+
+
+def leaderboard_tables(result: Result) -> list[Table]:
+    tables = []
+    for task, standings in result["tasks"].items():
+        title = Text(f"{task}: {standings['measure']} across seeds, 95% stratified bootstrap intervals")
+        table = Table(
+            "policy", "runs", "mean", "interquartile mean", "P(beats the next)", title=title, box=box.SIMPLE_HEAD
+        )
+        table.columns[0].overflow = "fold"
+        policies = standings["policies"]
+        for (name, policy), rival in zip(policies.items(), [*list(policies)[1:], None], strict=True):
+            figures = [policy["mean"], policy["interquartile_mean"], policy["probability_of_improvement"].get(rival)]
+            table.add_row(Text(name), str(policy["runs"]), *(Text(_spread(each) if each else "") for each in figures))
+        tables.append(table)
+    return tables
 
 
 def _spread(value: Interval, sign: str = "") -> str:

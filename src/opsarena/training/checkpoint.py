@@ -1,5 +1,6 @@
 """`last.ckpt`: tensors and plain values, so that it loads with `weights_only=True`."""
 
+import io
 import pickle
 import zipfile
 from collections.abc import Mapping
@@ -16,9 +17,15 @@ FORMAT = 1
 _ARRAY = "__array__"  # marks a tensor that stands for a NumPy array
 
 
-def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
-    with replacing(path) as draft, draft.open("wb") as file:
-        torch.save({"format": FORMAT, **_plain(state)}, file)
+def write_checkpoint(path: Path, state: dict[str, Any], step: int, keep: int) -> None:
+    """Beside it go the latest `keep` numbered copies."""
+    data = io.BytesIO()  # PyTorch would report a full disk as a fault of its own
+    torch.save({"format": FORMAT, **_plain(state)}, data)
+    for target in [path, *[path.with_name(f"step-{step:012d}.ckpt")] * bool(keep)]:
+        with replacing(target) as draft:
+            draft.write_bytes(data.getbuffer())
+    for old in sorted(path.parent.glob("step-*.ckpt"))[:-keep]:  # none, if `keep` is 0
+        old.unlink()
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -29,7 +36,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError) as error:
         raise UsageError(
-            f"{path} is damaged. Restore it from a copy, or start a new run with init_from={path.parents[1] / 'best'}."
+            f"{path} is damaged. Copy a numbered checkpoint over it, or start a new run with "
+            f"init_from={path.parents[1] / 'best'}."
         ) from error
     require_format(path, state.get("format"), FORMAT)
     return _with_arrays(state)

@@ -5,7 +5,7 @@ from opsarena.envs.baselines import baselines_of
 from opsarena.envs.batch import BatchEnv
 from opsarena.envs.limits import limits_of
 from opsarena.errors import UsageError
-from opsarena.training.config import RunConfig
+from opsarena.training.config import OWN_LOOPS, RunConfig
 
 
 def require_compatible(config: RunConfig, env: BatchEnv) -> None:
@@ -44,7 +44,7 @@ def require_compatible(config: RunConfig, env: BatchEnv) -> None:
         )
     if isinstance(algo, SB3Settings):
         _require_sb3_fit(config, env)
-    if isinstance(algo, SB3Settings | SFTSettings):
+    if isinstance(algo, OWN_LOOPS):
         _refuse_if(
             (config.trainer.devices, config.trainer.num_nodes, config.trainer.precision) != (1, 1, "32-true"),
             f"algo={algo.name} supports neither several devices nor trainer.precision. Use trainer=auto.",

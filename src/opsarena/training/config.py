@@ -1,5 +1,6 @@
 """A run's whole config, and its form on disk: plain data, with no interpolation."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -33,6 +34,7 @@ ALGORITHMS: dict[str, type[AlgoSettings]] = {
     "sb3_maskable": SB3Settings,
     "sb3_recurrent": SB3Settings,
 }
+OWN_LOOPS = (SB3Settings, SFTSettings)  # not Lightning's, so with neither checkpoints nor several ranks
 
 
 @settings
@@ -43,6 +45,7 @@ class TrainerSettings:
     precision: Annotated[str, one_of("32-true", "bf16-mixed", "16-mixed")] = "32-true"
     threads: Count | None = None  # PyTorch's, in each process; None shares out the cores
     checkpoint_seconds: Positive = 60.0
+    keep_checkpoints: Natural = 0  # how many numbered ones to keep, beside the last
     detect_anomaly: bool = False
 
 
@@ -99,3 +102,11 @@ def read_config(path: Path) -> dict[str, Any]:
     data = read_yaml(path)
     require_format(path, data.pop("format", None), FORMAT)
     return data
+
+
+def flatten(data: Mapping[str, Any], separator: str = ".", prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in data.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, separator, f"{prefix}{key}{separator}")
+        else:
+            yield f"{prefix}{key}", value

@@ -7,6 +7,8 @@ import torch
 from opsarena.errors import UsageError
 from opsarena.training.config import TrainerSettings
 
+_ALL_THREADS = torch.get_num_threads()  # which follows OMP_NUM_THREADS
+
 
 def device_of(settings: TrainerSettings) -> torch.device:
     if settings.accelerator == "gpu" and not torch.cuda.is_available():
@@ -15,7 +17,7 @@ def device_of(settings: TrainerSettings) -> torch.device:
         return torch.device("cpu")
     if (settings.devices or 0) > torch.cuda.device_count():
         raise UsageError(f"trainer.devices={settings.devices}, but PyTorch sees {torch.cuda.device_count()} GPU(s).")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0))
 
 
 def processes_of(settings: TrainerSettings) -> int:
@@ -24,6 +26,5 @@ def processes_of(settings: TrainerSettings) -> int:
 
 
 def use_threads(settings: TrainerSettings) -> None:
-    if settings.threads:
-        torch.set_num_threads(settings.threads)
+    torch.set_num_threads(settings.threads or max(1, _ALL_THREADS // processes_of(settings)))
     torch.set_flush_denormal(True)  # tiny probabilities would otherwise slow a CPU many times over

@@ -7,20 +7,23 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Callback, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
 from opsarena.algos import ranks
 from opsarena.algos.algorithm import Algorithm
 from opsarena.errors import Stopped, UsageError
 from opsarena.training.checkpoint import read_checkpoint, write_checkpoint
-from opsarena.training.config import TrainerSettings
+from opsarena.training.config import RunConfig, TrainerSettings
 from opsarena.training.devices import device_of, processes_of
-from opsarena.training.folder import JOIN_VARIABLE, RunFolder
+from opsarena.training.folder import RunFolder
+from opsarena.training.launch import fellow_ranks, started_from_outside
 from opsarena.training.monitor import Monitor
 
 
@@ -34,8 +37,8 @@ class Replicas(DDPStrategy):
 class Boundary(Callback):
     """What happens between iterations. Only the first rank has a `monitor`."""
 
-    def __init__(self, folder: RunFolder, checkpoint_seconds: float, monitor: Monitor | None) -> None:
-        self.folder, self.checkpoint_seconds, self.monitor = folder, checkpoint_seconds, monitor
+    def __init__(self, folder: RunFolder, settings: TrainerSettings, monitor: Monitor | None) -> None:
+        self.folder, self.settings, self.monitor = folder, settings, monitor
         self.signal = 0  # the one that this rank has had
         self.stopped_by = 0  # the one that all ranks have agreed to stop for
         self._saved = -float("inf")
@@ -52,16 +55,17 @@ class Boundary(Callback):
     def on_train_batch_end(self, trainer: Trainer, algorithm: Any, *_: Any) -> None:
         if self.monitor:
             self.monitor.update()
-        signals, dues = zip(
-            *ranks.gather((self.signal, time.monotonic() - self._saved > self.checkpoint_seconds)),
-            strict=True,
-        )
+        due = time.monotonic() - self._saved > self.settings.checkpoint_seconds
+        signals, dues = zip(*ranks.gather((self.signal, due)), strict=True)
         self.stopped_by = 0 if trainer.should_stop else max(signals)
         trainer.should_stop |= bool(self.stopped_by)
         if trainer.should_stop or any(dues):
             snapshot = algorithm.snapshot()
             if self.monitor:
-                write_checkpoint(self.folder.checkpoint, {"algorithm": snapshot, "monitor": self.monitor.state_dict()})
+                state = {"algorithm": snapshot, "monitor": self.monitor.state_dict()}
+                write_checkpoint(
+                    self.folder.checkpoint, state, algorithm.progress.env_steps, self.settings.keep_checkpoints
+                )
             self._saved = time.monotonic()
 
     def _restore(self, trainer: Trainer, algorithm: Algorithm) -> None:
@@ -79,20 +83,21 @@ class Boundary(Callback):
         self.signal = number
 
 
-def fit(algorithm: Algorithm, settings: TrainerSettings, folder: RunFolder, monitor: Monitor | None) -> None:
+def fit(algorithm: Algorithm, config: RunConfig, monitor: Monitor | None) -> None:
     """Train to the end of the budget, from the folder's checkpoint if it has one."""
-    boundary = Boundary(folder, settings.checkpoint_seconds, monitor)
-    processes = processes_of(settings)
+    settings, folder = config.trainer, RunFolder(Path(str(config.run_dir)).expanduser())
+    boundary, processes = Boundary(folder, settings, monitor), processes_of(settings)
+    several = processes * settings.num_nodes > 1
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    with _process_restored(), warnings.catch_warnings():
+    with _process_restored(), warnings.catch_warnings(), fellow_ranks(config) if several else nullcontext():
         warnings.filterwarnings("ignore", module="lightning")  # advice on data loaders, which we do not have
-        os.environ[JOIN_VARIABLE] = str(folder.path)
         trainer = Trainer(
             accelerator=device_of(settings).type,
             devices=processes,
             num_nodes=settings.num_nodes,
-            strategy=Replicas() if processes * settings.num_nodes > 1 else "auto",
+            strategy=Replicas() if several else "auto",
+            plugins=None if several and started_from_outside() else LightningEnvironment(),
             precision=settings.precision,  # type: ignore[arg-type]
             detect_anomaly=settings.detect_anomaly,
             callbacks=[boundary],
@@ -102,9 +107,15 @@ def fit(algorithm: Algorithm, settings: TrainerSettings, folder: RunFolder, moni
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        trainer.fit(algorithm)
-        if ranks.is_distributed():
-            torch.distributed.destroy_process_group()
+        try:
+            trainer.fit(algorithm)
+        except Exception as error:
+            if steps := algorithm.progress.env_steps:
+                error.add_note(f"That was after {steps:,} steps. The last checkpoint is kept: resume={folder.path}")
+            raise
+        finally:
+            if ranks.is_distributed():
+                torch.distributed.destroy_process_group()
     if boundary.stopped_by:
         raise Stopped(boundary.stopped_by, f"Stopped and saved. Go on with resume={folder.path}")
 
@@ -112,14 +123,14 @@ def fit(algorithm: Algorithm, settings: TrainerSettings, folder: RunFolder, moni
 @contextmanager
 def _process_restored() -> Iterator[None]:
     """The next job of a sweep runs in this process, and must not inherit this one's ranks or handlers."""
-    variables, threads = dict(os.environ), torch.get_num_threads()
+    variables = dict(os.environ)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
     finally:
-        os.environ.clear()
+        for name in os.environ.keys() - variables.keys():
+            del os.environ[name]
         os.environ.update(variables)
-        torch.set_num_threads(threads)
         if threading.current_thread() is threading.main_thread():
             for number, handler in handlers.items():
                 signal.signal(number, handler)

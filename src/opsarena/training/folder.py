@@ -1,6 +1,5 @@
 """The run folder."""
 
-import json
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
@@ -8,9 +7,6 @@ from pathlib import Path
 from typing import Self
 
 from opsarena.errors import UsageError
-from opsarena.files import read_text, replacing
-
-JOIN_VARIABLE = "OPSARENA_JOIN"  # tells the processes that Lightning starts which run they belong to
 
 
 @dataclass(frozen=True)
@@ -69,13 +65,13 @@ class RunFolder:
     def best(self) -> Path:
         return self.path / "best"
 
-    def read_run_id(self) -> str | None:
-        path = self.path / "mlflow.json"
-        return json.loads(read_text(path))["run_id"] if path.exists() else None
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
 
-    def write_run_id(self, run_id: str) -> None:
-        with replacing(self.path / "mlflow.json") as draft:
-            draft.write_text(json.dumps({"format": 1, "run_id": run_id}), encoding="utf-8")
+    @property
+    def curve(self) -> Path:
+        return self.path / "learning_curve.png"
 
 
 def require_unused(run_dir: str | None) -> None:

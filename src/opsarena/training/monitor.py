@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from opsarena.algos.progress import Progress
 from opsarena.policies.base import Policy
 from opsarena.policies.store import read_notes, save_policy
@@ -37,6 +39,7 @@ class Monitor:
         self.bar.update(progress, self._unlogged)
         self.advice.update(progress)
         if validated or int(progress.share * MOST_POINTS) > self._points:
+            self._unlogged["speed/memory_mb"] = psutil.Process().memory_info().rss / 2**20
             self.tracker.log(self._unlogged, progress.env_steps)
             self._unlogged, self._points = {}, int(progress.share * MOST_POINTS)
 
@@ -46,10 +49,7 @@ class Monitor:
     def finish(self, title: str) -> None:
         self.save(self.folder.final)
         if validation := self.validation:
-            path = self.folder.path / "learning_curve.png"
-            draw_learning_curve(path, title, validation.measure, validation.curve, validation.baselines)
-            self.tracker.upload(path)
-        self.tracker.upload(self.folder.final, self.folder.best, self.folder.untrained, self.folder.warm_start)
+            draw_learning_curve(self.folder.curve, title, validation.measure, validation.curve, validation.baselines)
 
     def state_dict(self) -> dict[str, Any]:
         return {"validation": self.validation and self.validation.state_dict()}

@@ -18,11 +18,12 @@ from opsarena.errors import UsageError
 from opsarena.evaluation.results import Result, compare, write_results
 from opsarena.evaluation.settings import EvalSettings
 from opsarena.policies.store import read_notes, require_fit
-from opsarena.report.table import comparison_table
+from opsarena.report.table import comparison_table, leaderboard_tables
 from opsarena.report.transcript import transcript
+from opsarena.training.config import flatten
 from opsarena.training.folder import RunFolder
 from opsarena.training.judge import Judge
-from opsarena.training.tracking import Tracker, flatten
+from opsarena.training.tracking import Tracker
 
 SAMPLES = "samples.txt"
 WIDTH_OF_A_LOG = 160
@@ -93,7 +94,7 @@ def run_test(comparison: Comparison, out: RunFolder, tracker: Tracker, device: t
     result = {key: value for key, value in about.items() if value is not None} | compare(played)
     write_results(out.path, result, played)
     tracker.log(_test_metrics(result), notes.get("env_steps", 0))
-    tracker.upload(*(out.path / name for name in ("result.json", "episodes.csv", SAMPLES)))
+    tracker.upload(*(out.path / name for name in ("result.json", "episodes.csv", SAMPLES)), out.metrics)
     return result
 
 
@@ -119,6 +120,6 @@ def show(result: Result | None, folder: RunFolder, tracker: Tracker) -> None:
     if not console.is_terminal:
         console.width = WIDTH_OF_A_LOG
     if result:
-        console.print(comparison_table(result))
+        console.print(*(leaderboard_tables(result) if "tasks" in result else [comparison_table(result)]))
     for line in filter(None, [f"Saved in {folder.path}", tracker.hint()]):
         console.print(line, markup=False, soft_wrap=True)

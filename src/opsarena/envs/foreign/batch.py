@@ -8,7 +8,7 @@ import numpy as np
 
 from opsarena.envs.batch import BatchEnv
 from opsarena.envs.foreign.game import Frame
-from opsarena.envs.foreign.workers import Games, Order, Workers, open_game
+from opsarena.envs.foreign.workers import FAILED_ROW, Games, Order, Workers, open_game
 from opsarena.envs.settings import ForeignSettings
 from opsarena.errors import UsageError
 from opsarena.types import Bools, Floats, Ints, Observation, Step
@@ -103,7 +103,12 @@ class ForeignBatch(BatchEnv):
             log.warning("An episode was cut at %d steps. Set env.max_episode_steps to change that.", self._time_limit)
 
     def _run(self, rows: Ints, orders: list[Order]) -> list[Frame]:
-        frames = self._games.run(orders)
+        try:
+            frames = self._games.run(orders)
+        except Exception as error:
+            if (row := getattr(error, FAILED_ROW, None)) is not None:
+                error.add_note(f"{self.settings.id} raised that at {self._where(row)}.")
+            raise
         self._features[rows] = [frame.features for frame in frames]
         self._mask[rows] = [frame.mask for frame in frames]
         self._active[rows] = [frame.active for frame in frames]
@@ -116,9 +121,11 @@ class ForeignBatch(BatchEnv):
 
     def _require(self, sound: Bools | np.bool_, fault: str) -> None:
         if not sound.all():
-            row = int(sound.argmin())
-            where = f"step {len(self._histories[row])} of the episode with seed {self._seeds[row]}"
+            where = self._where(int(sound.argmin()))
             raise UsageError(f"{self.settings.id} gave {fault} at {where}. Fix that in the environment.")
+
+    def _where(self, row: int) -> str:
+        return f"step {len(self._histories[row])} of the episode with seed {self._seeds[row]}"
 
     def _replay(self, rows: Ints, seeds: Ints, histories: list[list[Floats]]) -> None:
         orders = list(map(Order, rows.tolist(), seeds.tolist(), histories))

@@ -12,6 +12,8 @@ from opsarena.envs.foreign.gym import GymGame
 from opsarena.envs.settings import ForeignSettings
 from opsarena.types import Floats
 
+FAILED_ROW = "opsarena_row"  # the attribute by which an exception says which game it came from
+
 
 class Order(NamedTuple):
     """For one game: reset it if there is a `seed`, then play `actions` in turn."""
@@ -37,7 +39,14 @@ class Games:
         self.games: dict[int, Game] = {}
 
     def run(self, orders: list[Order]) -> list[Frame]:
-        return [self._run(order) for order in orders]
+        frames = []
+        for order in orders:
+            try:
+                frames.append(self._run(order))
+            except Exception as error:
+                setattr(error, FAILED_ROW, order.row)
+                raise
+        return frames
 
     def _run(self, order: Order) -> Frame:
         if order.row not in self.games:

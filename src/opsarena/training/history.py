@@ -1,0 +1,52 @@
+"""`metrics.jsonl`: every metric of a run, a line for each time that it logged. Loggers are fed from here."""
+
+import json
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+FORMAT = 1
+
+
+class Entry(NamedTuple):
+    step: int
+    time: float
+    metrics: dict[str, float]
+
+
+def append_entry(path: Path, step: int, metrics: Mapping[str, float]) -> None:
+    """JSON has no NaN, so a metric that is not finite is left out."""
+    finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+    line = json.dumps({"format": FORMAT, "step": step, "time": time.time(), "metrics": finite})
+    with path.open("ab+") as file:
+        file.seek(max(0, file.tell() - 1))
+        torn = file.read(1) not in (b"", b"\n")  # by a crash
+        file.write(b"\n" * torn + line.encode() + b"\n")
+
+
+def read_entries(path: Path, start: int = 0) -> tuple[list[Entry], int]:
+    """The whole lines from byte `start` on, and where they end."""
+    if not path.exists():
+        return [], start
+    with path.open("rb") as file:
+        file.seek(start)
+        text, newline, _ = file.read().rpartition(b"\n")
+    entries = []
+    for line in text.splitlines():
+        try:
+            entry = json.loads(line)
+        except ValueError:  # torn; the resumed run logs it again
+            continue
+        entries.append(Entry(entry["step"], entry["time"], entry["metrics"]))
+    return entries, start + len(text + newline)
+
+
+def read_series(path: Path) -> dict[str, dict[int, float]]:
+    """Each metric by step. A resumed run repeats the steps after its checkpoint, and the repeat counts."""
+    series: dict[str, dict[int, float]] = {}
+    for step, _, metrics in read_entries(path)[0]:
+        for name, value in metrics.items():
+            series.setdefault(name, {})[step] = value
+    return {name: dict(sorted(points.items())) for name, points in series.items()}

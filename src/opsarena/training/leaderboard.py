@@ -1,0 +1,111 @@
+"""Compare the configs of many runs, across their seeds."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from opsarena.envs.tally import Episodes
+from opsarena.evaluation import across_seeds
+from opsarena.evaluation.results import Result, measure_of, write_results
+from opsarena.training.config import RunConfig, flatten
+from opsarena.training.folder import RunFolder
+from opsarena.training.testing import Comparison, env_label, open_judge
+
+ALL_TASKS = "all tasks"
+TELLING_KEYS = ("algo.name", "model.name", "model.kind")  # a label uses these before any others
+
+Contest = dict[str, list[Episodes]]
+"""On one task's test episodes: each config's runs, and each baseline as a single run."""
+
+
+class Entrant(NamedTuple):
+    folder: RunFolder
+    config: RunConfig
+
+    @property
+    def trial(self) -> dict[str, Any]:
+        """What it is tested on. Only runs that agree in this are compared."""
+        evaluation = {key: getattr(self.config.eval, key) for key in ("episodes", "seed", "opponent")}
+        env = {key: value for key, value in asdict(self.config.env).items() if key not in ("curriculum", "workers")}
+        return dict(flatten({"env": env, "eval": evaluation}))
+
+    @property
+    def method(self) -> dict[str, Any]:
+        """All of its config that can change what it learns, but for the seed."""
+        ignored = ("seed", "run_dir", "logger.")
+        return {key: value for key, value in flatten(asdict(self.config)) if not key.startswith(ignored)}
+
+
+def run_leaderboard(entrants: Sequence[Entrant], out: RunFolder, device: torch.device) -> Result:
+    labels = _labels([entrant.trial for entrant in entrants], ("env.name", "env.id", "env.task"))
+    contests, played = {}, {}
+    for label in dict.fromkeys(labels):
+        rivals = [entrant for entrant, theirs in zip(entrants, labels, strict=True) if theirs == label]
+        task = env_label(rivals[0].config.env)
+        task += f" ({label})" * (len({env_label(entrant.config.env) for entrant in entrants}) < len(set(labels)))
+        contests[task] = _contest(rivals, device)
+        for name, runs in contests[task].items():
+            played |= {f"{task}: {name} #{number}": episodes for number, episodes in enumerate(runs)}
+    tasks = {task: _standings([contest]) for task, contest in contests.items()}
+    if len(tasks) > 1 and all(standings["measure"] == "score" for standings in tasks.values()):
+        tasks[ALL_TASKS] = _standings(list(contests.values()))
+    result = {"runs": [str(entrant.folder.path) for entrant in entrants], "tasks": tasks}
+    write_results(out.path, result, played)
+    return result
+
+
+def _contest(rivals: Sequence[Entrant], device: torch.device) -> Contest:
+    contest: Contest = {}
+    baselines: Contest = {}
+    for (folder, config), label in zip(rivals, _labels([rival.method for rival in rivals], TELLING_KEYS), strict=True):
+        comparison = Comparison(config.env, config.eval, config.algo.cost_limits, [folder])
+        with closing(open_judge(comparison, device)) as judge:
+            policy = judge.load(comparison.policies()["trained"])
+            contest.setdefault(label or "trained", []).append(judge.play_policy(policy))
+            del policy  # before the next one is loaded
+            baselines |= {
+                name: [judge.play(player)] for name, player in judge.baselines.items() if name not in baselines
+            }
+    return contest | baselines
+
+
+def _standings(contests: Sequence[Contest]) -> dict[str, Any]:
+    """Of the policies that took part in all the `contests`, best first."""
+    measure = measure_of(*(episodes for contest in contests for runs in contest.values() for episodes in runs))
+    strata = {
+        name: [np.stack([episodes[measure] for episodes in contest[name]]) for contest in contests]
+        for name in contests[0]
+        if all(name in contest for contest in contests)
+    }
+    policies: dict[str, Any] = {
+        name: {
+            "runs": sum(map(len, runs)),
+            "mean": across_seeds.mean(runs),
+            "interquartile_mean": across_seeds.interquartile_mean(runs),
+            "probability_of_improvement": {},
+        }
+        for name, runs in strata.items()
+    }
+    for name, rival in product(strata, repeat=2):
+        if name != rival:
+            probability = across_seeds.probability_of_improvement(strata[name], strata[rival])
+            policies[name]["probability_of_improvement"][rival] = probability
+    return {"measure": measure, "policies": dict(sorted(policies.items(), key=lambda item: -item[1]["mean"]["mean"]))}
+
+
+def _labels(configs: Sequence[Mapping[str, Any]], first: Sequence[str]) -> list[str]:
+    """Name each config by as few keys as tell them all apart."""
+    labels = [""] * len(configs)
+    for key in dict.fromkeys([*first, *(key for config in configs for key in config)]):
+        longer = [
+            f"{label} {key}={config[key]}" if key in config else label
+            for label, config in zip(labels, configs, strict=True)
+        ]
+        if len(set(longer)) > len(set(labels)):
+            labels = longer
+    return [label.strip() for label in labels]

@@ -1,0 +1,87 @@
+"""A sweep is a folder with a run folder for each job. Running it again does only what is left."""
+
+import gc
+import json
+import math
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from opsarena.errors import UsageError
+from opsarena.files import read_text, replacing
+from opsarena.training.config import RunConfig, flatten, parse_config, read_config
+from opsarena.training.folder import RunFolder
+from opsarena.training.history import read_series
+
+FORMAT = 1
+STATUS = "status.json"
+MARKER = "multirun.yaml"  # Hydra writes it in a sweep's folder
+FREE_TO_CHANGE = ("run_dir", "logger.", "trainer.threads", "trainer.checkpoint_seconds", "trainer.keep_checkpoints")
+
+
+def require_sweep_folder(sweep: Path) -> None:
+    if sweep.exists() and not (sweep / MARKER).exists() and (not sweep.is_dir() or any(sweep.iterdir())):
+        raise UsageError(f"run_dir={sweep} is in use, and not by a sweep. Choose another.")
+
+
+def run_job(make_config: Callable[[], RunConfig], job: RunFolder) -> float:
+    """Returns the last validation's score (or return), for a sweeper to maximise; NaN if there is none.
+
+    A failure is recorded and not raised, so that the other jobs go on.
+    """
+    from opsarena.envs.factory import with_files_read
+    from opsarena.training.run import train
+
+    try:
+        config = make_config()
+        config = replace(config, env=with_files_read(config.env), run_dir=str(job.path))
+        _require_same(config, job)
+        if _status(job).get("finished"):
+            print(f"Job {job.path.name} has finished already.", file=sys.stderr)
+        else:
+            _write_status(job, finished=False, error="it did not finish")
+            train(config, job, RunFolder(job.path.parent))
+        _write_status(job, finished=True, error=None)
+    except Exception as error:
+        print(
+            f"Job {job.path.name} failed: {error if isinstance(error, UsageError) else traceback.format_exc()}",
+            file=sys.stderr,
+        )
+        reason = f"{type(error).__name__}: {error}".removeprefix("UsageError: ").splitlines()[0]
+        _write_status(job, finished=_status(job).get("finished", False), error=reason)
+        return math.nan
+    finally:
+        gc.collect()  # the next job's model needs the room
+    series = read_series(job.metrics)
+    points = series.get("validation/score") or series.get("validation/return")
+    return points[max(points)] if points else math.nan
+
+
+def jobs_of(sweep: Path) -> list[RunFolder]:
+    folders = {path.parent for name in ("config.yaml", STATUS) for path in sweep.glob(f"*/{name}")}
+    return [RunFolder(folder.absolute()) for folder in sorted(folders, key=lambda folder: folder.name.zfill(9))]
+
+
+def failures(sweep: Path) -> dict[str, str]:
+    """Why each job that is not done is not."""
+    return {job.path.name: error for job in jobs_of(sweep) if (error := _status(job).get("error"))}
+
+
+def _require_same(config: RunConfig, job: RunFolder) -> None:
+    if job.config.exists():
+        ours, saved = (dict(flatten(asdict(each))) for each in (config, parse_config(read_config(job.config))))
+        for key in ours | saved:
+            if ours.get(key) != saved.get(key) and not key.startswith(FREE_TO_CHANGE):
+                raise UsageError(f"{job.path} holds another run, with {key}={saved.get(key)}. Choose another run_dir.")
+
+
+def _status(job: RunFolder) -> dict[str, Any]:
+    return json.loads(read_text(job.path / STATUS)) if (job.path / STATUS).exists() else {}
+
+
+def _write_status(job: RunFolder, finished: bool, error: str | None) -> None:
+    with replacing(job.path / STATUS) as draft:
+        draft.write_text(json.dumps({"format": FORMAT, "finished": finished, "error": error}), encoding="utf-8")
