@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before torch is imported: the tests run in two processes on two cores, and never use the network.
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # so that subprocesses find `support`
+gc.set_threshold(200_000)  # as the commands do
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ defaults:
   - override /algo: grpo
   - override /model: smollm2_135m
 
-total_steps: 600
+total_steps: 240
 env:
   task: easy
 model:

@@ -36,6 +36,12 @@ def read_text(path: str | Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def anchored(name: str) -> str:
+    """An absolute path if `name` is a file or a folder here, so that a saved run finds it from anywhere."""
+    path = Path(name).expanduser()
+    return str(path.absolute()) if name and os.path.exists(path) else name  # noqa: PTH110  (it may be too long a name)
+
+
 class _StrictLoader(yaml.SafeLoader):
     """YAML's parser lets a repeated key win silently."""
 

@@ -72,3 +72,10 @@ def test_a_mistake_gets_its_remedy(words, remedy):
     train("debug=smoke eval.every=0")
     assert remedy in refusal(evaluate, words)
     assert not Path("evaluation").exists()
+
+
+def test_a_run_finds_its_model_folder_from_anywhere(tiny_model, monkeypatch, tmp_path):
+    (tmp_path / "model").symlink_to(tiny_model())
+    result = train("algo=grpo model.name=model algo.envs=1 total_steps=1 eval.episodes=2 eval.every=0")
+    monkeypatch.chdir("run/checkpoints")
+    assert evaluate("run=..") == result

@@ -31,7 +31,7 @@ def test_a_failed_job_is_marked_and_only_it_is_run_again(capsys, monkeypatch):
     monkeypatch.setattr("support.toys.Faulty.play", lambda env, action: (env.begin(), 0.0, False))
     train(words, "sweep")
     assert Path("sweep/0/metrics.jsonl").read_bytes() == finished
-    assert Path("sweep/1/metrics.jsonl").read_text().count('"step": 4,') == 2  # once more on resuming, and no more
+    assert Path("sweep/1/metrics.jsonl").read_text().count("update/kl") == 3  # it went on from its checkpoint
     assert list(read_series(Path("sweep/1/metrics.jsonl"))["update/kl"]) == [4, 8, 12]
     assert children_of("sweep") == ("FINISHED", dict.fromkeys(["sweep/0", "sweep/1", "sweep/2"], "FINISHED"))
 

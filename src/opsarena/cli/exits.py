@@ -1,6 +1,7 @@
 """Turn the way a command ends into its exit status."""
 
 import errno
+import gc
 import logging
 import signal
 import sys
@@ -12,7 +13,8 @@ from opsarena.errors import Stopped, UsageError
 USAGE = 2
 
 
-def show_warnings() -> None:
+def prepare_process() -> None:
+    gc.set_threshold(200_000)  # collecting as often as usual would add seconds to importing PyTorch and Lightning
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("Warning: %(message)s"))
     logger = logging.getLogger("opsarena")
@@ -22,7 +24,7 @@ def show_warnings() -> None:
 @contextmanager
 def exit_status() -> Iterator[None]:
     """2 for the user's mistake, 128 plus the signal for a stop; anything else keeps its traceback."""
-    show_warnings()
+    prepare_process()
     try:
         yield
     except UsageError as error:

@@ -7,10 +7,10 @@ from opsarena.envs.curriculum import Curriculum
 from opsarena.envs.foreign.batch import ForeignBatch
 from opsarena.envs.foreign.text import SpacesText
 from opsarena.envs.registry import simulator_class
-from opsarena.envs.settings import EnvSettings, ForeignSettings, SimulatorSettings
+from opsarena.envs.settings import EnvSettings, ForeignSettings
 from opsarena.envs.simulator import Simulator
 from opsarena.envs.spaces import Spaces
-from opsarena.files import read_yaml
+from opsarena.files import anchored, read_yaml
 from opsarena.types import Floats, TextView
 
 
@@ -44,9 +44,12 @@ def make_noop(settings: EnvSettings, spaces: Spaces) -> Floats | None:
 
 
 def with_files_read(settings: EnvSettings) -> EnvSettings:
-    """Move what the user's YAML file says into the settings, so that the run no longer needs the file."""
-    if isinstance(settings, ForeignSettings) and settings.text_file is not None:
-        return replace(settings, text=read_yaml(settings.text_file) | settings.text, text_file=None)
-    if isinstance(settings, SimulatorSettings) and settings.scenario_file is not None:
-        return replace(settings, scenario=read_yaml(settings.scenario_file) | settings.scenario, scenario_file=None)
-    return settings
+    """Move what the user's YAML file says into the settings, and make any other paths absolute."""
+    if isinstance(settings, ForeignSettings):
+        text = read_yaml(settings.text_file) if settings.text_file else {}
+        return replace(settings, text=text | settings.text, text_file=None)
+    scenario = (read_yaml(settings.scenario_file) if settings.scenario_file else {}) | settings.scenario
+    for name in next(iter(simulator_class(settings.name).tasks.values())).paths:
+        if isinstance(scenario.get(name), str):
+            scenario[name] = anchored(scenario[name])
+    return replace(settings, scenario=scenario, scenario_file=None)

@@ -1,7 +1,7 @@
 """A task is the set of figures that defines one version of a simulator's problem."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
@@ -18,6 +18,8 @@ class Task(BaseModel):
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    paths: ClassVar[tuple[str, ...]] = ()  # the figures that may name a file or a folder
 
     @classmethod
     def dtype(cls) -> np.dtype:

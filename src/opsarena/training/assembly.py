@@ -1,5 +1,6 @@
 """Build the parts of a run from its config."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from opsarena.algos.progress import Progress
 from opsarena.algos.schedule import Budget
 from opsarena.algos.settings import GRPOSettings, LagrangianSettings, PPOSettings, SFTSettings
 from opsarena.envs.batch import BatchEnv
-from opsarena.envs.factory import make_curriculum, make_env
+from opsarena.envs.factory import make_curriculum, make_env, with_files_read
 from opsarena.envs.limits import limits_of
 from opsarena.errors import UsageError
+from opsarena.files import anchored
 from opsarena.policies.actor import as_player
 from opsarena.policies.base import Blueprint, Policy
 from opsarena.policies.store import (
@@ -29,6 +31,17 @@ from opsarena.policies.store import (
     saved_weights,
 )
 from opsarena.training.config import RunConfig
+
+
+def self_contained(config: RunConfig) -> RunConfig:
+    """The config as it is saved: it means the same from any working folder."""
+    model, algo = config.model, config.algo
+    if model.kind == "language":
+        model = replace(model, name=anchored(model.name))
+    if isinstance(algo, SFTSettings) and algo.teacher != "heuristic":
+        algo = replace(algo, teacher=anchored(algo.teacher))
+    init_from = config.init_from and anchored(config.init_from)
+    return replace(config, env=with_files_read(config.env), model=model, algo=algo, init_from=init_from)
 
 
 def training_env(config: RunConfig) -> BatchEnv:

@@ -12,7 +12,6 @@ from opsarena.algos.demonstrations import Example
 from opsarena.algos.progress import Progress
 from opsarena.algos.settings import SB3Settings, SFTSettings
 from opsarena.envs.batch import BatchEnv
-from opsarena.envs.factory import with_files_read
 from opsarena.envs.seeds import VALIDATION
 from opsarena.errors import UsageError
 from opsarena.policies.base import Policy
@@ -34,7 +33,7 @@ log = logging.getLogger(__name__)
 
 def train(config: RunConfig, folder: RunFolder | None = None, sweep: RunFolder | None = None) -> None:
     """Train, test and report: in a new folder, or going on with whatever `folder` holds."""
-    config = replace(config, env=with_files_read(config.env))
+    config = assembly.self_contained(config)
     if not leads(config.trainer):
         join(replace(config, run_dir=str(folder.path)) if folder else config)
         return

@@ -32,12 +32,11 @@ def run_job(make_config: Callable[[], RunConfig], job: RunFolder) -> float:
 
     A failure is recorded and not raised, so that the other jobs go on.
     """
-    from opsarena.envs.factory import with_files_read
+    from opsarena.training.assembly import self_contained
     from opsarena.training.run import train
 
     try:
-        config = make_config()
-        config = replace(config, env=with_files_read(config.env), run_dir=str(job.path))
+        config = replace(self_contained(make_config()), run_dir=str(job.path))
         _require_same(config, job)
         if _status(job).get("finished"):
             print(f"Job {job.path.name} has finished already.", file=sys.stderr)

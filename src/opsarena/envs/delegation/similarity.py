@@ -42,7 +42,8 @@ def embed(texts: Sequence[str], encoder: str) -> Floats:
     from transformers import AutoModel, AutoTokenizer
 
     try:
-        tokenizer, model = AutoTokenizer.from_pretrained(encoder), AutoModel.from_pretrained(encoder).eval()
+        tokenizer = AutoTokenizer.from_pretrained(encoder, trust_remote_code=False)
+        model = AutoModel.from_pretrained(encoder, trust_remote_code=False, use_safetensors=True).eval()
     except (OSError, ValueError) as error:
         raise UsageError(
             f"Could not load '{encoder}' to embed the tasks and specialists: {str(error).splitlines()[0]} "

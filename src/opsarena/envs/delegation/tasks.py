@@ -18,6 +18,8 @@ class DelegationTask(Task):
     fewest_needs: int = Field(ge=1, le=MOST_NEEDS)
     most_needs: int = Field(ge=1, le=MOST_NEEDS)
 
+    paths = ("catalogue", "bank", "encoder")
+
     catalogue: str | None = None  # a YAML file, or None for the default
     bank: str | None = None  # a text, CSV or JSONL file, or None for the default
     encoder: str = Field(default=ENCODER, min_length=1)  # a model's hub id or folder

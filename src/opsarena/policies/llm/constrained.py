@@ -63,7 +63,14 @@ class FieldByField:
         return turn.grammar.longest
 
     def branches(self, turn: Turn, samples: int) -> list[int]:
-        return [turn.grammar.longest] * samples
+        """Paths part only at a field with a choice to make, and nothing after the last such field is read."""
+        branches, paths, pending = [], 1, 0
+        for legal, tokens in zip(turn.legal, turn.grammar.tokens, strict=True):
+            pending += len(tokens[legal[-1]])
+            if len(legal) > 1:
+                branches += [pending] * paths
+                paths, pending = min(samples, paths * len(legal)), 0
+        return branches
 
     def choose(
         self, reader: Reader, turns: Sequence[Turn], samples: int, generator: torch.Generator | None
