@@ -5,15 +5,19 @@ defaults:
   - override /algo: ppo
   - override /model: gpt2
 
-total_steps: 1600
+total_steps: 2000
 env:
-  task: stabilize_economy
+  task: manage_epidemic
+  curriculum:
+    enabled: false
 algo:
-  envs: 4
-  rollout_steps: 10
+  envs: 8
+  rollout_steps: 5
   minibatches: 5
   gamma: 0.9
-  gae_lambda: 0.8
+  gae_lambda: 0.5
+  value_weight: 0.2
+  entropy_bonus: 0.01
 eval:
   episodes: 30
   every: 0

@@ -54,11 +54,11 @@ def test_submitit_runs_a_sweep_on_two_ranks():
 
 
 def test_optuna_maximises_the_validation_score_and_can_be_run_again():
-    search = "hydra/sweeper=optuna hydra.sweeper.n_trials=4 algo.learning_rate=tag(log,interval(1e-7,0.02))"
-    words = f"-m {search} {toy('Match')} algo.rollout_steps=4 algo.epochs=2 total_steps=192 eval.validation_episodes=40"
+    search = "hydra/sweeper=optuna hydra.sweeper.n_trials=4 seed=range(100)"
+    words = f"-m {search} {toy('Match')} {SMALL} eval.validation_episodes=40"
     for _ in range(2):
         train(words, "sweep")
-    scores = [read_series(Path(f"sweep/{job}/metrics.jsonl"))["validation/return"][192] for job in range(4)]
+    scores = [read_series(Path(f"sweep/{job}/metrics.jsonl"))["validation/return"][16] for job in range(4)]
     assert (
         yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())["best_value"] == max(scores) > min(scores)
     )

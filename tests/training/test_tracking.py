@@ -51,11 +51,8 @@ def test_a_run_in_mlflow_from_start_to_resume_to_evaluation():
     assert max(history("validation/score")) == 2560
     assert client.get_run(run_id).data.tags["resumed_with.total_steps"] == "2560"
 
-    with pytest.warns():
-        refusal(
-            lambda words: train(words, "bad"),
-            f"{toy('Faulty')} env.kwargs.fault=reward logger=mlflow eval.episodes=0",
-        )
+    faulty = f"{toy('Faulty')} env.kwargs.fault=reward logger=mlflow eval.episodes=0"
+    refusal(lambda words: train(words, "bad"), faulty)
     assert client.get_run(run_id_of("bad")).info.status == "FAILED"
 
 

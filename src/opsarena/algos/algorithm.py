@@ -81,8 +81,7 @@ class Algorithm(LightningModule, ABC, Generic[SettingsT]):
         self.means.add(1, learning_rate=self.learning_rate, entropy_bonus=self.entropy_bonus)
 
         inputs = self.iterate()
-        if self.policy.normaliser is not None:  # only now, so that a rollout and its updates see the same
-            self.policy.normaliser.update(inputs.features, ranks.total)
+        self.policy.update_statistics(inputs, ranks.total)  # only now, so that a rollout and its updates agree
 
         self.progress.record(started, *self.arena.take_counts())
         self.progress.metrics |= self.means.result()

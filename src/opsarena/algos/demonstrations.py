@@ -31,7 +31,8 @@ def demonstrated(
     env: BatchEnv, policy: "LanguagePolicy", teacher: Player, count: int, noise: float, seed: int
 ) -> list[Example]:
     """`count` of the teacher's decisions, drawn from whole training episodes and put in the policy's own words."""
-    arena, examples = Arena(env, policy, seed), []
+    examples: list[Example] = []
+    arena = Arena(env, policy, seed)
     actor, rng = arena.actor, arena.rng
     while len(examples) < count:
         arena.restart()

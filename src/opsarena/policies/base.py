@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from opsarena.envs.settings import EnvSettings
 from opsarena.envs.spaces import Spaces
 from opsarena.policies.distribution import Distribution, Replies
-from opsarena.policies.moments import Moments
+from opsarena.policies.moments import Total
 from opsarena.policies.settings import ModelSettings
 
 
@@ -71,7 +71,6 @@ class Policy(nn.Module, ABC):
     recurrent: bool = False  # it learns through its memory, and so from whole sequences
     exact: bool = True  # its distribution covers every action, and not just some given ones
     sees_team: bool = False
-    normaliser: Moments | None  # of the features; the algorithm keeps it up to date
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
@@ -97,6 +96,10 @@ class Policy(nn.Module, ABC):
     def noting(self, memory: Tensor, actions: Tensor) -> Tensor:
         """An output's memory, once `actions` [rows, width] have been played."""
         return memory
+
+    @abstractmethod
+    def update_statistics(self, inputs: Inputs, total: Total) -> None:
+        """Bring any running statistics up to date, after an iteration that met `inputs`."""
 
     def pieces(self, inputs: Inputs, samples: int) -> Sequence[Tensor | slice]:
         """The rows in parts, each small enough for one backward pass."""

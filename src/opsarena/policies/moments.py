@@ -5,6 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+Total = Callable[[Tensor], Tensor]
+"""Sums a tensor over the ranks."""
+
 
 class Moments(nn.Module):
     """Of each column of all the rows seen so far. Before any, the mean is 0 and the variance 1."""
@@ -20,8 +23,8 @@ class Moments(nn.Module):
         self.register_buffer("variance", torch.ones(columns))
 
     @torch.no_grad()
-    def update(self, rows: Tensor, total: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> None:
-        """Take in [rows, columns]. `total` sums a tensor over the ranks, which then all agree."""
+    def update(self, rows: Tensor, total: Total = lambda tensor: tensor) -> None:
+        """Take in [rows, columns]. With `total`, those of all the ranks, which then agree."""
         count = total(torch.tensor(len(rows), device=rows.device))
         if not count:
             return

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from opsarena.errors import UsageError
 from opsarena.policies.base import Blueprint, Inputs, Output, Policy, Reference
 from opsarena.policies.distribution import IMPOSSIBLE, Distribution
-from opsarena.policies.moments import Moments
+from opsarena.policies.moments import Moments, Total
 from opsarena.policies.settings import NetworkSettings
 from opsarena.policies.towers import Lstm, Mlp, SetNetwork
 
@@ -89,6 +89,10 @@ class NetworkPolicy(Policy):
         mean = self.normaliser.mean * self.measured
         scale = torch.where(self.measured, 1 / self.normaliser.std, 1.0)
         return (features - mean).mul_(scale).clamp_(-NORMALISED_LIMIT, NORMALISED_LIMIT)
+
+    def update_statistics(self, inputs: Inputs, total: Total) -> None:
+        if self.normaliser is not None:
+            self.normaliser.update(inputs.features, total)
 
     def _distribution(self, outputs: Tensor, inputs: Inputs) -> Distribution:
         logits, amounts = outputs.split([self.layout.mask_size, len(self.layout.low)], dim=1)

@@ -43,7 +43,8 @@ class Entrant(NamedTuple):
 
 def run_leaderboard(entrants: Sequence[Entrant], out: RunFolder, device: torch.device) -> Result:
     labels = _labels([entrant.trial for entrant in entrants], ("env.name", "env.id", "env.task"))
-    contests, played = {}, {}
+    contests: dict[str, Contest] = {}
+    played: dict[str, Episodes] = {}
     for label in dict.fromkeys(labels):
         rivals = [entrant for entrant, theirs in zip(entrants, labels, strict=True) if theirs == label]
         task = env_label(rivals[0].config.env)

@@ -81,7 +81,7 @@ def _learn(
             judge = Judge(config.env, evaluation, VALIDATION, evaluation.validation_episodes, device)
             stack.enter_context(closing(judge))
         if folder and (folder.checkpoint.exists() or folder.final.exists()):
-            policy, examples = read_policy(folder.first, device), []
+            policy, examples = read_policy(folder.first, device), list[Example]()
         else:
             folder, policy, examples = _begin(config, folder, env, progress, outer)
 

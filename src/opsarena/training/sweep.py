@@ -18,12 +18,12 @@ from opsarena.training.history import read_series
 
 FORMAT = 1
 STATUS = "status.json"
-MARKER = "multirun.yaml"  # Hydra writes it in a sweep's folder
 FREE_TO_CHANGE = ("run_dir", "logger.", "trainer.threads", "trainer.checkpoint_seconds", "trainer.keep_checkpoints")
 
 
 def require_sweep_folder(sweep: Path) -> None:
-    if sweep.exists() and not (sweep / MARKER).exists() and (not sweep.is_dir() or any(sweep.iterdir())):
+    swept = (sweep / "multirun.yaml").exists() or any(sweep.glob(f"*/{STATUS}"))
+    if sweep.exists() and not swept and (not sweep.is_dir() or any(sweep.iterdir())):
         raise UsageError(f"run_dir={sweep} is in use, and not by a sweep. Choose another.")
 
 

@@ -46,17 +46,17 @@ class Item(NamedTuple):
 
     name: str
     leaf: Any
-    index: int  # within the flattened leaf
+    place: int  # within the flattened leaf
     words: Sequence[str] | None = None
 
     @property
     def start(self) -> int:
-        return int(np.ravel(self.leaf.start)[self.index]) if hasattr(self.leaf, "start") else 0
+        return int(np.ravel(self.leaf.start)[self.place]) if hasattr(self.leaf, "start") else 0
 
     def say(self, value: Any) -> str:
         if isinstance(value, str):
             return value
-        number = np.ravel(value)[self.index]
+        number = np.ravel(value)[self.place]
         if self.words:
             return self.words[int(number) - self.start]
         return f"{number:.3g}" if number.dtype.kind == "f" else str(int(number))
@@ -88,7 +88,7 @@ class SpacesText:
         values = iter(leaf_values(codec.seen_space, codec.unflattened(features)))
         parts = []
         for item in self._seen[agent]:
-            if item.index == 0:
+            if item.place == 0:
                 value = next(values)
             parts.append(f"{item.say(value)} {item.name}".strip(" "))
         bare_text = isinstance(codec.seen_space, Text)
@@ -124,8 +124,8 @@ class SpacesText:
 def _options(item: Item, points: int) -> list[str]:
     leaf = item.leaf
     if not isinstance(leaf, Box):
-        return [_json(value) for value in item.words or range(item.start, item.start + field_sizes(leaf)[item.index])]
-    low, high = float(leaf.low.flat[item.index]), float(leaf.high.flat[item.index])
+        return [_json(value) for value in item.words or range(item.start, item.start + field_sizes(leaf)[item.place])]
+    low, high = float(leaf.low.flat[item.place]), float(leaf.high.flat[item.place])
     if leaf.dtype.kind != "f":
         return [str(round(value)) for value in grid(low, high, int(min(points, high - low + 1))).tolist()]
     values = grid(low, high, points if high > low else 1).tolist()
@@ -146,7 +146,7 @@ def _items(space: Space, names: list[dict[str, list[str] | None]] | None, key: s
     named = []
     for item, entry in zip(items, names, strict=True):
         [(name, words)] = entry.items()
-        choices = 0 if isinstance(item.leaf, Box | Text) else field_sizes(item.leaf)[item.index]
+        choices = 0 if isinstance(item.leaf, Box | Text) else field_sizes(item.leaf)[item.place]
         if words is not None and not len(words) == len(set(words)) == choices:
             raise UsageError(f"env.text.{key}: '{name}' needs {choices} different words, one for each choice.")
         named.append(item._replace(name=name, words=words))

@@ -20,7 +20,8 @@ Blank = tuple[Turn, int, Tokens]
 def choice_log_probs(reader: Reader, blanks: Sequence[Blank], width: int, temperature: float) -> Tensor:
     """[blanks, width]. A choice with no rival has probability one, and costs nothing."""
     legal = torch.zeros(len(blanks), width, dtype=torch.bool)
-    queries, steps = [], []
+    queries: list[Query] = []
+    steps = []
     for blank, (turn, field, before) in enumerate(blanks):
         legal[blank, list(turn.legal[field])] = True
         for fork in turn.grammar.forks(field, turn.legal[field]):

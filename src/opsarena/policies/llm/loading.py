@@ -18,7 +18,7 @@ def load_model(settings: LanguageSettings, device: torch.device, adapters: int =
     transformers.logging.disable_progress_bar()
     try:
         config = AutoConfig.from_pretrained(settings.name, trust_remote_code=False)
-        dtype = _dtype(settings.dtype, device) if settings.lora else torch.float32
+        dtype = frozen_dtype(settings, device)
         needed = estimate(config, settings, dtype, adapters, pack_tokens(settings, device))
         require_memory(settings.name, needed, device)
         model = _load_weights(settings, config, dtype, device)
@@ -62,10 +62,12 @@ def _load_weights(settings: LanguageSettings, config: Any, dtype: torch.dtype, d
     return model
 
 
-def _dtype(asked: str, device: torch.device) -> torch.dtype:
+def frozen_dtype(settings: LanguageSettings, device: torch.device) -> torch.dtype:
     """Left to us, it is bfloat16 if the hardware has that. Emulating it is very slow."""
-    if asked != "auto":
-        return getattr(torch, asked)
+    if settings.lora is None:  # nothing is frozen
+        return torch.float32
+    if settings.dtype != "auto":
+        return getattr(torch, settings.dtype)
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,11 +15,13 @@ from opsarena.errors import UsageError
 from opsarena.policies.base import Blueprint, Inputs, Output, Policy, Reference
 from opsarena.policies.distribution import Distribution, Replies
 from opsarena.policies.llm.constrained import FieldByField, WholeTrie
+from opsarena.policies.llm.critic import ValueHead
 from opsarena.policies.llm.free import FreeText
 from opsarena.policies.llm.loading import load_model, pack_tokens
 from opsarena.policies.llm.packing import PackedReader, PlainReader, Reader, packing_is_exact
 from opsarena.policies.llm.prompts import Prompter, Turn
 from opsarena.policies.llm.tuning import Adapters, AllWeights
+from opsarena.policies.moments import Total
 from opsarena.policies.settings import LanguageSettings
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,6 @@ class LanguagePolicy(Policy):
         self.settings = settings = blueprint.model
         layout, agents = self.layout, range(len(self.layout.agents))
         self.copies = 1 if settings.share_parameters else len(agents)
-        self.normaliser = None
         self.memory_size = settings.history * (1 + layout.features + layout.action_size)
 
         view = make_text_view(blueprint.env, blueprint.spaces)
@@ -51,9 +52,7 @@ class LanguagePolicy(Policy):
 
         self.tuning = Adapters(base, settings, self.copies) if settings.lora else AllWeights(base, settings)
         heads = range(self.copies if blueprint.values else 0)
-        self.critics = nn.ModuleList(nn.Linear(config.hidden_size, blueprint.values, device=device) for _ in heads)
-        for weight in self.critics.parameters():
-            nn.init.zeros_(weight)
+        self.critics = nn.ModuleList(ValueHead(config.hidden_size, blueprint.values) for _ in heads).to(device)
         self.train()  # activation checkpointing works only in training mode
 
     def _decoding(self, base: Any) -> WholeTrie | FieldByField | FreeText:
@@ -98,6 +97,10 @@ class LanguagePolicy(Policy):
     def noting(self, memory: Tensor, actions: Tensor) -> Tensor:
         size = self.layout.action_size
         return torch.cat([memory[:, :-size], actions[:, :size]], dim=1) if self.memory_size else memory
+
+    def update_statistics(self, inputs: Inputs, total: Total) -> None:
+        for critic in self.critics:
+            cast(ValueHead, critic).update_statistics(total)
 
     def pieces(self, inputs: Inputs, samples: int) -> list[Tensor]:
         return self._packs(inputs, self.turns(inputs), samples)
@@ -167,8 +170,7 @@ class LanguagePolicy(Policy):
     def _values(self, reader: Reader, agents: Tensor) -> Tensor:
         if not self.critics:
             return torch.zeros(len(agents), 0, device=agents.device)
-        states = reader.states().float()  # some models' states run into the hundreds
-        return self.critics[int(agents[0]) % self.copies](nn.functional.layer_norm(states, states.shape[1:])).float()
+        return self.critics[int(agents[0]) % self.copies](reader.states())
 
     def _output(self, inputs: Inputs, rows: Any, distributions: Any, values: Any) -> Output:
         """The packs' results, in the order of `inputs` again."""

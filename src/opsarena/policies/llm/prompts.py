@@ -56,7 +56,7 @@ class Prompter:
 
     def _menu(self, legal: list[tuple[int, ...]]) -> list[str]:
         """Nothing else would tell a model that writes freely what it may answer."""
-        lines = []
+        lines: list[str] = []
         for words, choices in zip(self.grammar.words, legal, strict=True):
             if len(choices) > 1:
                 listed = " | ".join(words[choice].strip(" ,{}") for choice in choices[:MOST_LISTED])
