@@ -76,7 +76,5 @@ if __name__ == "__main__":
         assert all(".lora_" in name and weight.any() for name, weight in state["policy"].items())
         settings = parse_config(composed(words)).model
         needed = estimate(config, settings, frozen_dtype(settings, torch.device("cpu")), 1, settings.pack_tokens)
-        size = checkpoint.stat().st_size
-        print(
-            f"{minutes:.1f} minutes; peak {peak / GB:.1f} GB; estimate {needed / GB:.1f} GB; checkpoint {size / GB:.2f} GB"
-        )
+        sizes = {"peak": peak, "estimate": needed, "checkpoint": checkpoint.stat().st_size}
+        print(f"{minutes:.1f} minutes", *(f"{name} {size / GB:.1f} GB" for name, size in sizes.items()), sep="; ")

@@ -109,3 +109,17 @@ def test_a_truncation_is_bootstrapped_from_its_last_observation():
     last = arena.actor.inputs(twin.observe(), rollout.acted[:1])
     assert rollout.done[:, 0].tolist() == [False, False, True, False]
     assert rollout.bootstraps[2, 0, 0] == pytest.approx(arena.actor.policy(last).values.item())
+
+
+def test_team_spirit_shares_rewards_in_training_but_not_in_the_tally():
+    rollouts, returns = [], []
+    for spirit in (0.0, 0.5):
+        _, arena = stirred_arena(f"{RELAY} algo.envs=1")
+        arena.team_spirit = spirit
+        arena.restart()
+        rollouts.append(collect(arena, None).rewards[..., 0])
+        returns.append(arena.finished[0]["agents/sprinter"])
+    own, shared = rollouts
+    assert shared == pytest.approx(0.75 * own + 0.25 * own[:, ::-1])
+    assert returns[0] == returns[1]
+    assert (own != shared).any()

@@ -58,7 +58,9 @@ class Algorithm(LightningModule, ABC, Generic[SettingsT]):
 
     def on_fit_start(self) -> None:
         ranks.copy_from_first(self.policy.weights().values())
-        self.arena = Arena(self.env, self.policy, self.seed, self.global_rank, self.settings.illegal_penalty)
+        self.arena = Arena(
+            self.env, self.policy, self.seed, self.global_rank, self.settings.illegal_penalty, self.settings.team_spirit
+        )
 
     def on_train_batch_start(self, *_: Any) -> int | None:
         """A run that is resumed after its last iteration has nothing left to do."""

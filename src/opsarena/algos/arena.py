@@ -20,8 +20,16 @@ log = logging.getLogger(__name__)
 class Arena:
     """The environments, the policy acting in them, and all the randomness of training."""
 
-    def __init__(self, env: BatchEnv, policy: Policy, seed: int, rank: int = 0, illegal_penalty: float = 0.0) -> None:
-        self.env, self.illegal_penalty = env, illegal_penalty
+    def __init__(
+        self,
+        env: BatchEnv,
+        policy: Policy,
+        seed: int,
+        rank: int = 0,
+        illegal_penalty: float = 0.0,
+        team_spirit: float = 0.0,
+    ) -> None:
+        self.env, self.illegal_penalty, self.team_spirit = env, illegal_penalty, team_spirit
         self.rng = np.random.default_rng([seed, rank])
         self.generator = torch.Generator().manual_seed(int(self.rng.integers(2**63)))
         self.actor = Actor(policy, env.size, self.generator)
@@ -46,7 +54,10 @@ class Arena:
 
     def rewards(self, step: Step) -> Floats:
         """What a learner is paid: [envs, agents]. The tally keeps the raw rewards."""
-        return step.rewards - np.float32(self.illegal_penalty) * step.illegal
+        rewards = step.rewards
+        if self.team_spirit:
+            rewards += self.team_spirit * (rewards.mean(axis=1, keepdims=True) - rewards)
+        return rewards - np.float32(self.illegal_penalty) * step.illegal
 
     def take_counts(self) -> tuple[int, int, list[Episodes]]:
         """The steps, fork steps and finished episodes since the last call."""

@@ -35,6 +35,7 @@ class RLSettings(AlgoSettings):
     entropy_schedule: Schedule = "constant"
     kl_penalty: NonNegative = 0.0  # towards a language model's base, or a network's first weights
     kl_estimator: Annotated[str, one_of("exact", "sampled")] = "exact"
+    team_spirit: Share = 0.0  # how much of an agent's reward is replaced by the team's mean, in training only
     illegal_penalty: NonNegative = 0.1  # in training only
 
 

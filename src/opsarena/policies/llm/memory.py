@@ -15,8 +15,8 @@ FOUR_BIT_BYTES = 0.5 + 4 / 64  # and a float32 scale for each block of 64
 TRAINED_BYTES = 4 * 4  # in float32: the weight, its gradient and Adam's two moments
 LIBRARIES = 1.0 * GB
 
-# `estimate` for each preset in `conf/model/` with its frozen weights in float32, in GB and rounded up.
-PRESETS = {"llama3_8b": 12, "qwen2_5_0_5b": 8, "gemma_2b": 6, "smollm2_360m": 6, "smollm2_135m": 4, "gpt2": 3}
+# `estimate` for some presets in `conf/model/` with its frozen weights in float32, in GB and rounded up.
+PRESETS = {"llama3_8b": 11, "gemma_2b": 6, "smollm2_360m": 5, "smollm2_135m": 3}
 
 
 def estimate(config: Any, settings: LanguageSettings, dtype: torch.dtype, adapters: int, tokens: int) -> float:
