@@ -6,7 +6,7 @@ defaults:
 
 algo:
   groups: ${suit:{simulator:branch, foreign:episode}}
-  group_size: ${suit:{cloud:all, gov:all, simulator:8, foreign:8}}  # `all` needs one Discrete action
+  group_size: ${suit:{sampled:8, cloud:all, gov:all, simulator:8, foreign:8}}
   continuation: ${suit:{simulator:noop, foreign:policy}}
   horizon: 4
   envs: ${suit:{simulator:256, foreign:4, language:6}}

@@ -5,14 +5,14 @@ defaults:
   - override /algo: ppo
   - override /model: set
 
-total_steps: 3_000_000
+total_steps: 5_000_000
 env:
   task: hard
   curriculum:
     enabled: false
 algo:
   learning_rate: 5e-3
-  entropy_bonus: 0.1
+  team_spirit: 1.0  # otherwise the agents compete for targets
 eval:
   episodes: 1000
   validation_episodes: 100

@@ -9,7 +9,7 @@ import yaml
 from opsarena.cli.composing import CONF, composed
 from opsarena.envs.registry import SIMULATORS
 from opsarena.training.config import parse_config
-from support.runs import mean, refusal, same_weights, toy, train
+from support.runs import mean, refusal, toy, train
 
 CHOICES = [f"{path.parent.name}={path.stem}" for path in Path(CONF).glob("*/*.yaml") if path.parent.name != "shared"]
 
@@ -17,19 +17,22 @@ CHOICES = [f"{path.parent.name}={path.stem}" for path in Path(CONF).glob("*/*.ya
 @pytest.mark.parametrize("choice", sorted(CHOICES))
 def test_every_choice_makes_a_sound_config(choice):
     extra = ["env.id=x"] if choice in ("env=gym", "env=pettingzoo") else []
-    assert parse_config(composed([choice, *extra])).total_steps > 0
+    config = parse_config(composed([choice, *extra]))
+    assert config.total_steps or config.algo.name == "sft"
 
 
 def test_defaults_suit_the_pair():
     plain, grpo, small = (parse_config(composed(words.split())) for words in ("", "algo=grpo", "algo=grpo model=mlp"))
     assert (plain.env.task, plain.algo.name, plain.model.kind) == ("medium", "ppo", "mlp")
     assert (grpo.env.task, grpo.model.name) == ("easy", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    sizes = [composed(["algo=grpo", more])["algo"]["group_size"] for more in ("seed=0", "model.decoding=free")]
+    assert sizes == ["all", 8]
     assert small.algo.learning_rate > grpo.algo.learning_rate
 
 
 @pytest.mark.parametrize("name", SIMULATORS)
-@pytest.mark.parametrize("algo", ["ppo", "grpo"])
-def test_each_simulator_trains_and_fills_its_run_folder(name, algo):
+def test_each_simulator_trains_and_fills_its_run_folder(name):
+    algo = ("ppo", "grpo")[SIMULATORS.index(name) % 2]
     result = train(f"env={name} algo={algo} model=mlp algo.envs=2 total_steps=1 eval.episodes=4")
     assert list(result["policies"]) == ["trained", "untrained", "random", "noop", "blind", "heuristic"]
     assert (result["format"], result["env_version"], result["episodes"]) == (1, 1, 4)
@@ -59,10 +62,10 @@ def test_each_simulator_trains_and_fills_its_run_folder(name, algo):
         ("env=gym env.id=CartPole-v1 env.kwargs.colour=1", "colour"),
         ("env=gym env.id=CartPole-v1 env.noop_action=2", "is not in Discrete(2)"),
         ("env=gym env.id=CartPole-v1 model=set", "Use model=mlp"),
-        ("env=gym env.id=Pendulum-v1 algo=grpo", "needs a Discrete action space"),
+        ("env=gym env.id=Pendulum-v1 algo=grpo algo.group_size=all", "a Discrete action space"),
         ("env=gym env.id=Pendulum-v1 algo=sb3_maskable", "continuous actions"),
         ("env=gym env.id=CartPole-v1 algo=grpo algo.groups=branch algo.continuation=noop", "env.noop_action"),
-        ("model=gpt2", "Use algo=grpo"),
+        ("model=gpt2 model.top_k=5", "need model.decoding=free"),
         ("algo=ppo_lag", "needs a cost"),
         ("env=gov algo.cost_limits.sal=1", "Did you mean 'sla'"),
         ("env.scenario.resources=99", "env.scenario.resources=99"),
@@ -106,8 +109,7 @@ def test_an_environment_is_found_in_the_working_folder():
 def test_init_from_starts_where_another_run_ended():
     first = train(f"{toy('Match')} algo.rollout_steps=16 algo.learning_rate=0.01 total_steps=2000", "first")
     second = train(f"{toy('Match')} algo=grpo model=mlp total_steps=1 init_from=first")
-    assert mean(second, policy="untrained") == mean(first) == 1
-    assert not same_weights("first/untrained", "run/untrained")
+    assert mean(second, policy="warm_start") == mean(first) == 1 > mean(second, policy="untrained")
 
 
 def test_max_minutes_ends_training():

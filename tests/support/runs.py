@@ -48,6 +48,7 @@ def refusal(command, words):
     with redirect_stderr(StringIO()) as said, pytest.raises(SystemExit) as stop:
         command(words)
     assert stop.value.code == 2
+    assert "Error executing" not in said.getvalue()
     message = said.getvalue().partition("Error: ")[2]
     assert 1 <= len(message.splitlines()) <= 2
     return message

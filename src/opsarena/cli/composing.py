@@ -37,8 +37,11 @@ _OPEN_KEY = re.compile(r"(env\.kwargs|env\.scenario|env\.text|algo\.cost_limits|
 def _suit(choices: Any, *, _root_: DictConfig) -> Any:
     """`${suit:{simulator: A, foreign: B, language: C}}` is the value for this kind of run.
 
-    The first entry that applies wins: `language`, then the environment's own name, then its kind.
+    The first entry that applies wins: `sampled` (GRPO's groups cannot be every action), `language`, the
+    environment's own name, and then its kind.
     """
+    if "sampled" in choices and (_root_.algo.groups == "episode" or getattr(_root_.model, "decoding", "") == "free"):
+        return choices["sampled"]
     kind = "foreign" if "id" in _root_.env.keys() else "simulator"  # noqa: SIM118
     return next(choices[key] for key in (_root_.model.kind, _root_.env.name, kind) if key in choices)
 

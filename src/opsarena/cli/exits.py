@@ -13,7 +13,7 @@ from opsarena.errors import Stopped, UsageError
 USAGE = 2
 
 
-def prepare_process() -> None:
+def _prepare_process() -> None:
     gc.set_threshold(200_000)  # collecting as often as usual would add seconds to importing PyTorch and Lightning
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("Warning: %(message)s"))
@@ -24,7 +24,7 @@ def prepare_process() -> None:
 @contextmanager
 def exit_status() -> Iterator[None]:
     """2 for the user's mistake, 128 plus the signal for a stop; anything else keeps its traceback."""
-    prepare_process()
+    _prepare_process()
     try:
         yield
     except UsageError as error:

@@ -12,7 +12,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from opsarena.cli.composing import CONF, readable_errors, resolved, with_open_keys
-from opsarena.cli.exits import exit_status, prepare_process
+from opsarena.cli.exits import exit_status
 from opsarena.cli.overrides import apply_overrides, parse_overrides, take_trust
 from opsarena.errors import UsageError
 from opsarena.training import sweep
@@ -50,13 +50,13 @@ def _job(composed: DictConfig) -> float | None:
         with readable_errors():
             return parse_config(resolved(composed))
 
-    if HydraConfig.get().mode == RunMode.MULTIRUN:
-        prepare_process()  # a launcher may have sent the job to another process
-        return sweep.run_job(make_config, RunFolder(Path(HydraConfig.get().runtime.output_dir)))
-    config = make_config()
-    from opsarena.training.run import train
+    with exit_status():  # again, since Hydra adds to any error, and a launcher may have brought us to another process
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            return sweep.run_job(make_config, RunFolder(Path(HydraConfig.get().runtime.output_dir)))
+        config = make_config()
+        from opsarena.training.run import train
 
-    train(config)
+        train(config)
     return None
 
 
