@@ -94,7 +94,7 @@ def _learn(
             stack.enter_context(closing(monitor))
             _run_trainer(config, env, examples, monitor)
             monitor.finish(f"{config.algo.name} on {env_label(config.env)}")
-        tracker.upload(folder.final, folder.best, folder.untrained, folder.warm_start, folder.curve)
+        tracker.upload(folder.final, folder.best, folder.untrained, folder.warm_start, folder.curve, folder.metrics)
     return folder, tracker
 
 

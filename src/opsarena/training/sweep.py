@@ -33,17 +33,19 @@ def run_job(make_config: Callable[[], RunConfig], job: RunFolder) -> float:
     A failure is recorded and not raised, so that the other jobs go on.
     """
     from opsarena.training.assembly import self_contained
+    from opsarena.training.launch import leads
     from opsarena.training.run import train
 
     try:
         config = replace(self_contained(make_config()), run_dir=str(job.path))
         _require_same(config, job)
+        record = _write_status if leads(config.trainer) else lambda *_, **__: None  # srun may start several ranks
         if _status(job).get("finished"):
             print(f"Job {job.path.name} has finished already.", file=sys.stderr)
         else:
-            _write_status(job, finished=False, error="it did not finish")
+            record(job, finished=False, error="it did not finish")
             train(config, job, RunFolder(job.path.parent))
-        _write_status(job, finished=True, error=None)
+        record(job, finished=True, error=None)
     except Exception as error:
         print(
             f"Job {job.path.name} failed: {error if isinstance(error, UsageError) else traceback.format_exc()}",
