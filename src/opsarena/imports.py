@@ -3,6 +3,7 @@
 import sys
 from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +17,10 @@ def user_module(name: str) -> ModuleType:
     try:
         return import_module(name)
     except ModuleNotFoundError as error:
+        parent = name.rpartition(".")[0]
+        if error.name == name and hasattr(sys.modules.get(parent), "__path__"):
+            siblings = [module.name for module in iter_modules(sys.modules[parent].__path__, f"{parent}.")]
+            raise unknown("module", name, siblings) from error
         raise UsageError(
             f"Cannot import '{name}': there is no module '{error.name}'. "
             "Install it, or put it in the working folder or on PYTHONPATH."

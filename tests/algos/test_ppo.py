@@ -123,7 +123,9 @@ def test_a_language_model_learns_to_read_its_prompt_and_to_value_it(tiny_model, 
     _, arena = stirred_arena(toy("Match"))
     arena.restart()
     inputs = arena.actor.inputs(arena.env.observe(), arena.env.observe().active)
-    assert read_policy(Path("run/policy")).values(inputs).mean().item() == pytest.approx(1, abs=0.25)
+    distribution, values, _ = read_policy(Path("run/policy"))(inputs)
+    chance_of_a_match = (distribution.fields[0][:, :4].exp() * inputs.features).sum(dim=1)
+    assert values.mean().item() == pytest.approx(chance_of_a_match.mean().item(), abs=0.15)
 
 
 def test_updates_stop_once_the_policy_has_moved_too_far():

@@ -21,7 +21,7 @@ SHORT = "algo.rollout_steps=16 algo.epochs=4 algo.minibatches=2 algo.learning_ra
 )
 def test_the_exported_policy_acts_as_the_original_does(words):
     config, arena = stirred_arena(f"{words} algo.envs=4")
-    policy, env = arena.actor.policy, ArenaVecEnv(arena, arena.actor.policy, 0.0)
+    policy, env = arena.actor.policy, ArenaVecEnv(arena, arena.actor.policy)
     peer = build_trainer(config.algo, env, new_progress(config, arena.env), seed=0)
     with torch.no_grad():
         for parameter in peer.policy.parameters():

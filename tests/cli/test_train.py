@@ -9,7 +9,7 @@ import yaml
 from opsarena.cli.composing import CONF, composed
 from opsarena.envs.registry import SIMULATORS
 from opsarena.training.config import parse_config
-from support.runs import mean, refusal, toy, train
+from support.runs import evaluate, mean, refusal, toy, train
 
 CHOICES = [f"{path.parent.name}={path.stem}" for path in Path(CONF).glob("*/*.yaml") if path.parent.name != "shared"]
 
@@ -58,6 +58,7 @@ def test_each_simulator_trains_and_fills_its_run_folder(name):
         ("eval.episodes=1", "at least 2"),
         ("env=gym", "env.id needs a value"),
         ("env=gym env.id=CartPol-v1", "CartPole"),
+        ("env=pettingzoo env.id=pettingzoo.classic.tictactoe_v9", "Did you mean 'pettingzoo.classic.tictactoe_v3'"),
         ("env=gym env.id=nowhere:Env-v0", "no module 'nowhere'"),
         ("env=gym env.id=CartPole-v1 env.kwargs.colour=1", "colour"),
         ("env=gym env.id=CartPole-v1 env.noop_action=2", "is not in Discrete(2)"),
@@ -115,3 +116,8 @@ def test_init_from_starts_where_another_run_ended():
 def test_max_minutes_ends_training():
     result = train("algo.envs=2 total_steps=null max_minutes=0.005")
     assert result["train_seconds"] >= 0.3
+
+
+@pytest.mark.parametrize("name", ["2026_01", "lr=1e-3(é)"])
+def test_a_path_is_taken_as_it_is_typed(name):
+    assert train("debug=smoke", name) == evaluate(f"run={name}") == train(f"resume={name}", name)

@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Tuple
 from gymnasium.utils.env_checker import data_equivalence
 
 from opsarena.envs.space_json import spaces_from_json, spaces_to_json
@@ -50,5 +50,5 @@ def test_unlike_agents_are_padded_to_one_layout():
 
 
 def test_an_unsupported_space_is_named():
-    with pytest.raises(UsageError, match="Text spaces are not supported"):
-        Codec(Text(5), Discrete(2))
+    with pytest.raises(UsageError, match="Sequence spaces are not supported"):
+        Codec(Sequence(Discrete(2)), Discrete(2))

@@ -94,8 +94,9 @@ def mean(result, measure="return", policy="trained"):
 
 
 def weights_of(folder):
-    [path] = Path(folder).glob("*.safetensors")
-    return load_file(path)
+    weights = {name: weight for path in Path(folder).glob("*.safetensors") for name, weight in load_file(path).items()}
+    assert weights
+    return weights
 
 
 def same_weights(one, other):

@@ -31,6 +31,7 @@ SCHEMAS: dict[str, dict[str, type]] = {
     "eval": {"eval": EvalSettings},
 }
 GROUPS = ("env", "algo", "model", "trainer", "logger", "experiment", "debug")
+_BARE_PATH = re.compile(r"""^(run|run_dir|resume|init_from|model\.name|env\.\w+_file)=(?!null$)([^'"\[,\\]+)$""")
 _OPEN_KEY = re.compile(r"(env\.kwargs|env\.scenario|env\.text|algo\.cost_limits|eval\.baselines)\.")
 
 
@@ -60,9 +61,13 @@ for _schemas in SCHEMAS.values():
         ConfigStore.instance().store(_name, _schema, group="schema")
 
 
-def with_open_keys(arguments: Sequence[str]) -> list[str]:
-    """Let keys that the user names, such as a cost or a baseline, be set with or without Hydra's `+`."""
-    return [f"++{word.lstrip('+')}" if _OPEN_KEY.match(word.lstrip("+")) else word for word in arguments]
+def for_hydra(arguments: Sequence[str]) -> list[str]:
+    """Let keys that the user names, such as a cost or a baseline, be set with or without Hydra's `+`.
+
+    Paths are quoted, or Hydra would read `2026_01` as a number and refuse `lr=0.1`.
+    """
+    words = [f"++{word.lstrip('+')}" if _OPEN_KEY.match(word.lstrip("+")) else word for word in arguments]
+    return [_BARE_PATH.sub(r"\1='\2'", word) for word in words]
 
 
 def resolved(config: DictConfig) -> dict[str, Any]:
@@ -72,7 +77,7 @@ def resolved(config: DictConfig) -> dict[str, Any]:
 def composed(arguments: Sequence[str]) -> dict[str, Any]:
     """The training config for these overrides, as plain data."""
     with readable_errors(), initialize_config_dir(CONF, version_base="1.3"):
-        return resolved(compose("train", with_open_keys(arguments)))
+        return resolved(compose("train", for_hydra(arguments)))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from opsarena.cli.composing import readable_errors
+from opsarena.cli.composing import for_hydra, readable_errors
 from opsarena.errors import UsageError, unknown
 
 OPEN_SECTIONS = ("kwargs", "scenario", "text", "cost_limits", "baselines")
@@ -13,7 +13,7 @@ OPEN_SECTIONS = ("kwargs", "scenario", "text", "cost_limits", "baselines")
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
     with readable_errors():
-        overrides = OverridesParser.create().parse_overrides(list(arguments))
+        overrides = OverridesParser.create().parse_overrides(for_hydra(arguments))
     values = {}
     for override in overrides:
         if override.is_sweep_override() or override.is_delete():

@@ -11,7 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from opsarena.cli.composing import CONF, readable_errors, resolved, with_open_keys
+from opsarena.cli.composing import CONF, for_hydra, readable_errors, resolved
 from opsarena.cli.exits import exit_status
 from opsarena.cli.overrides import apply_overrides, parse_overrides, take_trust
 from opsarena.errors import UsageError
@@ -39,7 +39,7 @@ def main() -> None:
 
 def _run_hydra(arguments: list[str]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its errors to us
-    sys.argv[1:] = with_open_keys(arguments)
+    sys.argv[1:] = for_hydra(arguments)
     with readable_errors():
         _job()
 
