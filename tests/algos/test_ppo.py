@@ -132,8 +132,8 @@ def test_updates_stop_once_the_policy_has_moved_too_far():
     words = "env.task=easy algo.envs=8 total_steps=1 algo.epochs=10 algo.minibatches=1 eval.episodes=0"
     steps = {}
     for target in ("1e-9", "null"):
-        train(f"{words} algo.target_kl={target}", target)
-        state = torch.load(f"{target}/checkpoints/last.ckpt", weights_only=True)
+        train(f"{words} algo.target_kl={target}", f"kl{target}")
+        state = torch.load(f"kl{target}/checkpoints/last.ckpt", weights_only=True)
         steps[target] = {int(entry["step"]) for entry in state["algorithm"]["optimiser"].values()}
     assert steps == {"1e-9": {1}, "null": {10}}
 

@@ -70,7 +70,7 @@ class MLflowRun:
         name = self.settings.experiment
         from mlflow.exceptions import MlflowException
 
-        kind = {"mlflow.experimentKind": "custom_model_development"}  # the UI then opens on runs, and not traces
+        kind = {"mlflow.experimentKind": "custom_model_development"}  # as opposed to one of GenAI traces
         with _creation_lock(self.uri):
             if not self.client.get_experiment_by_name(name):
                 with suppress(MlflowException):  # on a server, another job may have got there first
