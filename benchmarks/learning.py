@@ -26,7 +26,7 @@ RECIPES = {
     "pendulum": ("env=gym env.id=Pendulum-v1", ONE),
     "hidden_cartpole": ("env=gym env.id=CartPole-v1 env.wrappers=[benchmarks.hidden:NoVelocities] model=lstm", ONE),
     "spread": ("env=pettingzoo env.id=mpe2.simple_spread_v3 total_steps=100000", ONE),
-    "tictactoe": (f"{TICTACTOE} total_steps=100000", ONE),
+    "tictactoe": (f"{TICTACTOE} total_steps=100000 algo.entropy_bonus=0.2 algo.entropy_schedule=constant", ONE),
     "grpo": ("algo=grpo", ONE),
     **{name: (f"experiment={name}", ONE) for name in ("civic_ppo_gpt2", "sensors_grpo_smollm2", "gov_sft_smollm2")},
     "gov_grpo_smollm2": ("experiment=gov_grpo_smollm2 init_from={out}/gov_sft_smollm2-0", ONE),
