@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+RIVALS = ("untrained", "random", "blind", "heuristic")
 THREE, ONE = (0, 1, 2), (0,)
 TICTACTOE = "env=pettingzoo env.id=pettingzoo.classic.tictactoe_v3 eval.opponent=random eval.episodes=1000"
 RECIPES = {
@@ -53,17 +54,14 @@ def run(words, seed, folder):
 
 
 def row(name, seed, result, seconds):
-    if not result:
-        return f"| {name} | {seed} | {seconds / 60:.1f} |"
-    measure, policies = result["measure"], result["policies"]
-    digits = 3 if measure == "score" else 2
-    means = {policy: f"{figures[measure]['mean']:.{digits}f}" for policy, figures in policies.items()}
-    leads = {
-        policy: "{mean:+.{0}f} [{low:+.{0}f}, {high:+.{0}f}]".format(digits, **lead)
-        for policy, lead in result["versus"].items()
-    }
-    rivals = [f"{policy} {means[policy]}: {lead}" for policy, lead in leads.items()]
-    return f"| {name} | {seed} | {seconds / 60:.1f} | {means['trained']} | {' | '.join(rivals)} |"
+    """The recipe, its seed and minutes, the trained policy's mean, and its lead over each of `RIVALS`."""
+    cells = [f"`{name}`", str(seed), f"{seconds / 60:.1f}"]
+    if result:
+        digits = 3 if result["measure"] == "score" else 2
+        cells.append(f"{result['policies']['trained'][result['measure']]['mean']:.{digits}f}")
+        leads = (result["versus"][rival] for rival in RIVALS if rival in result["versus"])
+        cells += ["{mean:+.{0}f} [{low:+.{0}f}, {high:+.{0}f}]".format(digits, **lead) for lead in leads]
+    return f"| {' | '.join(cells)} |"
 
 
 def main():

@@ -1,5 +1,5 @@
 # @package _global_
-# Beats the heuristic; see docs/results.md. Education pays late, hence the high discount factor.
+# Beats the heuristic; see docs/results.md.
 defaults:
   - override /env: civic
   - override /algo: ppo

@@ -12,8 +12,6 @@ env:
     enabled: false
 algo:
   learning_rate: 3e-3
-  proportional: 0.1
-  integral: 0.005
 eval:
   episodes: 1000
   validation_episodes: 100

@@ -1,5 +1,5 @@
 # @package _global_
-# One network for all four agents, which is told whom it acts for; see docs/results.md.
+# Beats the heuristic narrowly, with one network for all four agents; see docs/results.md.
 defaults:
   - override /env: sensors
   - override /algo: ppo

@@ -32,6 +32,7 @@ def test_two_ranks_have_one_processs_gradients_and_statistics(tiny_model):
     assert finish(start(tiny_model(), script="tests/support/two_ranks.py")).count("agreed") == 2
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_exactly_after_any_signal_and_so_do_two_nodes():
     words = f"{QUIET} model=lstm algo=ppo_lag env=gov algo.envs=4 algo.minibatches=2 total_steps=20000"
     with socket.create_server(("127.0.0.1", 0)) as unused:

@@ -29,6 +29,15 @@ def crash(words, after):
         train(f"{words} {EVERY_ITERATION}")
 
 
+def kill(words, after):
+    """At some moment soon after iteration `after`: perhaps in the middle of writing a checkpoint."""
+    process = start(f"{QUIET} {words} {EVERY_ITERATION} run_dir=run")
+    await_checkpoint(process, count=after)
+    time.sleep(random.Random(after).random() * 0.03)
+    process.kill()
+    finish(process, status=-signal.SIGKILL)
+
+
 @pytest.mark.parametrize(
     "words",
     [
@@ -39,17 +48,12 @@ def crash(words, after):
         "algo=grpo model.name=TINY model.dtype=float32 model.history=1 algo.envs=2 total_steps=60 eval.episodes=0",
     ],
 )
-def test_a_run_that_is_killed_and_resumed_ends_exactly_as_an_unbroken_one(tiny_model, words):
+@pytest.mark.parametrize("interrupt", [crash, pytest.param(kill, marks=pytest.mark.slow)])
+def test_a_resumed_run_ends_exactly_as_an_unbroken_one(tiny_model, words, interrupt):
     words = words.replace("TINY", tiny_model())
     unbroken = train(words, "unbroken")
-    # Some way into an iteration that is not the last: perhaps in the middle of writing its checkpoint.
     iterations = json.loads(Path("unbroken/policy/policy.json").read_text())["notes"]["iterations"]
-    delay = random.Random(words.replace(tiny_model(), "")).random() * 0.03
-    process = start(f"{QUIET} {words} {EVERY_ITERATION} run_dir=run")
-    await_checkpoint(process, count=iterations // 3)
-    time.sleep(delay)
-    process.kill()
-    finish(process, status=-signal.SIGKILL)
+    interrupt(words, after=iterations // 3)
     assert not Path("run/policy").exists()
     resumed = train("resume=run")
     assert same_weights("run/policy", "unbroken/policy")

@@ -42,12 +42,14 @@ def test_a_failed_job_is_marked_and_only_it_is_run_again(capsys, monkeypatch):
     assert "not by a sweep" in refusal(lambda words: train(words, "sweep/0"), words)
 
 
+@pytest.mark.slow
 def test_eight_jobs_started_together_on_a_fresh_store_all_appear():
     launcher = "hydra/launcher=joblib hydra.launcher.n_jobs=8"
     finish(start(f"-m {launcher} seed=range(8) {toy('Match')} {SMALL} eval.episodes=0 run_dir=sweep"))
     assert children_of("sweep") == ("FINISHED", {f"sweep/{job}": "FINISHED" for job in range(8)})
 
 
+@pytest.mark.slow
 def test_submitit_runs_a_sweep_on_two_ranks():
     finish(start(f"-m hydra/launcher=submitit_local seed=3 trainer=ddp_cpu {SMALL} {QUIET} run_dir=sweep"))
     assert result_of("sweep/0")["env_steps"] == 32

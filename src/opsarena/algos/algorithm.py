@@ -112,6 +112,8 @@ class Algorithm(LightningModule, ABC, Generic[SettingsT]):
         """The entropy bonus and the pull towards the reference, summed over the rows."""
         entropy = distribution.entropy().sum()
         self.means.add(inputs.rows, entropy=entropy.detach())
+        if isinstance(distribution, Distribution) and self.policy.layout.low:
+            entropy = entropy - (1 - self.settings.gaussian_entropy) * distribution.gaussian_entropy().sum()
         if self.reference is None:
             return -self.entropy_bonus * entropy
         reference = self.reference(inputs, actions)

@@ -165,6 +165,7 @@ class _Iterations(BaseCallback):
         self.report()
         arena.env.level = progress.level
         model.ent_coef = scheduled(self.settings.entropy_bonus, self.settings.entropy_schedule, progress.share)
+        model.ent_coef *= self.settings.gaussian_entropy if policy.layout.low else 1.0
         self.started = time.perf_counter()
 
     def _on_step(self) -> bool:

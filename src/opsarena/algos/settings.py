@@ -32,6 +32,7 @@ class RLSettings(AlgoSettings):
     clip_high: Positive | None = None  # how far a ratio may rise, if that is to differ from `clip`
     clip_schedule: Schedule = "constant"
     entropy_bonus: NonNegative = 0.0
+    gaussian_entropy: Share = 1.0  # the share of that bonus for continuous actions, whose entropy has no ceiling
     entropy_schedule: Schedule = "constant"
     kl_penalty: NonNegative = 0.0  # towards a language model's base, or a network's first weights
     kl_estimator: Annotated[str, one_of("exact", "sampled")] = "exact"

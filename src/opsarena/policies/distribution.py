@@ -66,8 +66,11 @@ class Distribution:
         """[rows], exact."""
         terms = [-(log_probs.exp() * log_probs).sum(dim=-1) for log_probs in self.fields]
         if self.mean.shape[1]:
-            terms.append((self.log_std + 0.5 + _HALF_LOG_TWO_PI).sum(dim=-1))
+            terms.append(self.gaussian_entropy())
         return sum(terms[1:], terms[0])
+
+    def gaussian_entropy(self) -> Tensor:
+        return (self.log_std + 0.5 + _HALF_LOG_TWO_PI).sum(dim=-1)
 
     def kl(self, other: Self) -> Tensor:
         """KL(self || other) under the same masks: [rows], exact."""
