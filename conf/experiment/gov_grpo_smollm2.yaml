@@ -1,5 +1,6 @@
 # @package _global_
 # Run `gov_sft_smollm2` first. Each action is scored by letting the heuristic finish the episode.
+# It has no measured result.
 defaults:
   - override /env: gov
   - override /algo: grpo

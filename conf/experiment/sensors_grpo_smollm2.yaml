@@ -1,5 +1,5 @@
 # @package _global_
-# One frozen base, and an adapter for each of the four agents.
+# One frozen base, and an adapter for each of the four agents. It has no measured result.
 defaults:
   - override /env: sensors
   - override /algo: grpo
