@@ -32,16 +32,3 @@ hydra:
   sweep:
     dir: ${run_dir}
     subdir: ${hydra.job.num}
-  help:
-    template: |
-      Train a policy, then compare it with baselines on the same test episodes.
-
-        opsarena-train [GROUP=CHOICE ...] [KEY=VALUE ...]
-        opsarena-train resume=RUN_DIR [total_steps=MORE]
-        opsarena-train -m algo=ppo,grpo model=mlp seed=0,1,2
-
-      Groups:
-      ${groups:}
-
-      Keys, for the choices given (add --resolve to see the defaults worked out):
-      $CONFIG

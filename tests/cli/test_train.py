@@ -121,3 +121,8 @@ def test_max_minutes_ends_training():
 @pytest.mark.parametrize("name", ["2026_01", "lr=1e-3(é)"])
 def test_a_path_is_taken_as_it_is_typed(name):
     assert train("debug=smoke", name) == evaluate(f"run={name}") == train(f"resume={name}", name)
+
+
+def test_help_lists_the_choices(capsys):
+    assert train("--help") is None
+    assert "env: civic, cloud" in capsys.readouterr().out

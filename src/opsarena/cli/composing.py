@@ -47,14 +47,13 @@ def _suit(choices: Any, *, _root_: DictConfig) -> Any:
     return next(choices[key] for key in (_root_.model.kind, _root_.env.name, kind) if key in choices)
 
 
-def _groups() -> str:
+def group_list() -> str:
     """For `--help`. Hydra's own list would show the schemas too."""
     choices = {group: sorted(path.stem for path in Path(CONF, group).glob("*.yaml")) for group in GROUPS}
     return "\n".join(f"  {group}: {', '.join(names)}" for group, names in choices.items())
 
 
 OmegaConf.register_new_resolver("suit", _suit, replace=True)
-OmegaConf.register_new_resolver("groups", _groups, replace=True)
 ConfigStore.instance().store("run", RunConfig, group="schema", package="_global_")
 for _schemas in SCHEMAS.values():
     for _name, _schema in _schemas.items():

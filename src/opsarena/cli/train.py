@@ -11,7 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from opsarena.cli.composing import CONF, for_hydra, readable_errors, resolved
+from opsarena.cli.composing import CONF, for_hydra, group_list, readable_errors, resolved
 from opsarena.cli.exits import exit_status
 from opsarena.cli.overrides import apply_overrides, parse_overrides, take_trust
 from opsarena.errors import UsageError
@@ -21,6 +21,16 @@ from opsarena.training.folder import RunFolder
 from opsarena.training.mlflow_store import finish_parent
 from opsarena.training.trust import require_trust
 
+HELP = """Train a policy, then compare it with baselines on the same test episodes.
+
+  opsarena-train [GROUP=CHOICE ...] [KEY=VALUE ...]
+  opsarena-train resume=RUN_DIR [total_steps=MORE]
+  opsarena-train -m algo=ppo,grpo model=mlp seed=0,1,2
+
+Groups:
+{groups}
+
+To see every key and its default for your choices, add: --cfg job --resolve"""
 CHANGEABLE_ON_RESUME = ("total_steps", "max_minutes", "eval.", "trainer.", "logger.", "env.workers")
 # Optuna's plugin would minimise, and its trials must come in the same order for a sweep to be resumed.
 OPTUNA = ("hydra.sweeper.direction=maximize", "hydra.sweeper.sampler.seed=0")
@@ -29,7 +39,9 @@ OPTUNA = ("hydra.sweeper.direction=maximize", "hydra.sweeper.sampler.seed=0")
 def main() -> None:
     arguments = sys.argv[1:]
     with exit_status():
-        if any(word.startswith("resume=") for word in arguments):
+        if {"-h", "--help"} & set(arguments):  # Hydra's own help takes seconds to compose
+            print(HELP.format(groups=group_list()))
+        elif any(word.startswith("resume=") for word in arguments):
             _resume(arguments)
         elif {"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments):
             _sweep(arguments)
