@@ -1,8 +1,9 @@
 # `suit` picks a default for the kind of run: a network on one of our simulators, a network on a
-# foreign (Gymnasium or PettingZoo) environment, or a language model. A simulator's name picks it out.
+# foreign (Gymnasium, PettingZoo or OpenEnv) environment, or a language model. An environment's name picks it out.
 defaults:
   - schema/run
   - schema/eval@eval
+  - schema/hub@hub
   - _self_
   - env: cloud
   - model: mlp

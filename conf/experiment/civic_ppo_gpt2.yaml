@@ -5,18 +5,19 @@ defaults:
   - override /algo: ppo
   - override /model: gpt2
 
-total_steps: 2000
+total_steps: 800
 env:
-  task: manage_epidemic
+  task: social_crisis
   curriculum:
     enabled: false
 algo:
   envs: 8
   rollout_steps: 5
   minibatches: 5
-  gamma: 0.9
+  gamma: 0.8
   gae_lambda: 0.5
   value_weight: 0.2
+  learning_rate: 1e-4
   entropy_bonus: 0.01
 eval:
   episodes: 30

@@ -17,7 +17,7 @@ register_with_gymnasium()
 
 
 def load_policy(run: str | PathLike[str], *, mode: str = "greedy", seed: int = 0, device: str = "cpu") -> Agent:
-    """A run's final policy (or the one in a folder such as `RUN/best`), to act in your own loop."""
+    """A run's final policy (or the one in a folder such as `RUN/best`, or at `hf://REPO`), for your own loop."""
     from opsarena.policies.agent import Agent  # brings in torch, which `--help` should not wait for
 
     return Agent.load(run, mode=mode, seed=seed, device=device)

@@ -39,6 +39,7 @@ def checking(section: str) -> Iterator[None]:
         if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
             raise UsageError(f"Unknown key '{key}'.") from error
         given = f"={problem['input']!r}" if isinstance(problem["input"], str | int | float) else ""
+        given *= not key.endswith(("url", "key_variable"))  # where a secret may have been put by mistake
         raise UsageError(f"{key}{given}: {message}" if key else message) from error
 
 

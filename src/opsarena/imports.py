@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import iter_modules
 from types import ModuleType
@@ -36,3 +37,9 @@ def user_object(reference: str) -> Any:
     if not hasattr(module, name):
         raise unknown(f"name in {module_name}:", name, [key for key in vars(module) if key[0] != "_"])
     return getattr(module, name)
+
+
+def require_extra(extra: str, module: str) -> None:
+    """Refuse a feature whose optional package is missing."""
+    if find_spec(module) is None:
+        raise UsageError(f'This needs the {module} package. In a checkout, run: pip install ".[{extra}]"')

@@ -2,6 +2,7 @@
 
 from dataclasses import field
 from typing import Annotated, TypeVar, cast, dataclass_transform
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass
@@ -30,3 +31,14 @@ def one_of(*options: str) -> AfterValidator:
         return value
 
     return AfterValidator(check)
+
+
+def _plain_url(url: str) -> str:
+    """An address is saved and shown, so it must hold no secret."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc or parts.query:
+        raise ValueError("give http://HOST:PORT/PATH or https://..., with no password or query")
+    return url.rstrip("/")
+
+
+Url = Annotated[str, AfterValidator(_plain_url)]

@@ -9,7 +9,7 @@ continuous values in the environment's own units.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -87,6 +87,9 @@ class Step(NamedTuple):
 
 Rule = Callable[[Observation], Floats]
 """Chooses actions [envs, agents, action_size]. Those of inactive agents are ignored."""
+
+Scene = dict[str, Any]
+"""A simulator's state for people to look at, as data that JSON can hold."""
 
 
 class TextView(Protocol):

@@ -34,6 +34,7 @@ from opsarena.envs.seeds import TEST, TRAINING, VALIDATION, held_out_seeds
 from opsarena.errors import UsageError
 from opsarena.evaluation.episodes import play
 from opsarena.evaluation.statistics import interval
+from support.models import save_tiny_encoder
 
 CALM = dict.fromkeys(["failure_chance", "conflict_chance", "latency_noise", "vacancy_chance", "ambiguity"], 0)
 FRONTEND, BACKEND, DATABASE = range(3)  # 3, 3.5 and 4 seconds a call
@@ -291,13 +292,7 @@ def test_the_curriculum_skips_phases_that_the_bank_lacks(embedded, tmp_path):
 
 
 def test_padding_does_not_change_an_embedding(tmp_path):
-    from transformers import BertConfig, BertModel, BertTokenizer
-
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "soup", "coat"]
-    BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(tmp_path)
-    config = BertConfig(vocab_size=7, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
-    model = BertModel(config).eval()
-    model.save_pretrained(tmp_path)
+    model = save_tiny_encoder(tmp_path)
     alone = model(model.dummy_inputs["input_ids"].new_tensor([[2, 5, 3]])).last_hidden_state.mean(dim=1)[0].detach()
     vectors = similarity.embed(["soup", "coat soup coat coat"], str(tmp_path))
     np.testing.assert_allclose(vectors[0], (alone / alone.norm()).numpy(), atol=1e-5)

@@ -28,7 +28,11 @@ def toy(name):
 
 
 def _call(command, words):
-    with patch.object(sys, "argv", ["opsarena", *sorted(words.split(), key=lambda word: word != "-m")]):
+    call(command, *sorted(words.split(), key=lambda word: word != "-m"))
+
+
+def call(command, *words):
+    with patch.object(sys, "argv", ["opsarena", *words]):
         command.main()
 
 

@@ -8,6 +8,8 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 from pettingzoo import ParallelEnv
 
+from support.markup import HOSTILE
+
 
 class Toy(gymnasium.Env):
     observation_space = Discrete(1)
@@ -235,3 +237,18 @@ class Relay(ParallelEnv):
         observations = self._show()
         self.agents = [agent for agent in self.agents if not over[agent]]
         return observations, rewards, over, dict.fromkeys(actions, False), {agent: {} for agent in actions}
+
+
+class Heckler(Toy):
+    """Its observation and the name of its cost are markup."""
+
+    observation_space = Text(200, charset=HOSTILE)
+
+    def begin(self):
+        return HOSTILE
+
+    def info(self):
+        return {"costs": {HOSTILE: 1.0}}
+
+    def play(self, action):
+        return HOSTILE, float(action), self.time == 2

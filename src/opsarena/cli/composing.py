@@ -12,27 +12,31 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from opsarena.envs.settings import ForeignSettings, SimulatorSettings
+from opsarena.envs.settings import ForeignSettings, RemoteSettings, SimulatorSettings
 from opsarena.errors import UsageError, unknown
 from opsarena.evaluation.settings import EvalSettings
 from opsarena.policies.settings import LanguageSettings, NetworkSettings
-from opsarena.training.config import ALGORITHMS, LoggerSettings, RunConfig, TrainerSettings
+from opsarena.training.config import ALGORITHMS, HubSettings, LoggerSettings, RunConfig, TrainerSettings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries `conf` inside the package; a checkout has it at the top.
 CONF = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf")
 
 SCHEMAS: dict[str, dict[str, type]] = {
-    "env": {"simulator": SimulatorSettings, "foreign": ForeignSettings},
+    "env": {"simulator": SimulatorSettings, "foreign": ForeignSettings, "remote": RemoteSettings},
     "algo": dict(ALGORITHMS),
     "model": {"network": NetworkSettings, "language": LanguageSettings},
     "trainer": {"trainer": TrainerSettings},
     "logger": {"logger": LoggerSettings},
     "eval": {"eval": EvalSettings},
+    "hub": {"hub": HubSettings},
 }
 GROUPS = ("env", "algo", "model", "trainer", "logger", "experiment", "debug")
-_BARE_PATH = re.compile(r"""^(run|run_dir|resume|init_from|model\.name|env\.\w+_file)=(?!null$)([^'"\[,\\]+)$""")
-_OPEN_KEY = re.compile(r"(env\.kwargs|env\.scenario|env\.text|algo\.cost_limits|eval\.baselines)\.")
+_BARE_PATH = re.compile(
+    r"""^(run|run_dir|resume|init_from|vec_normalize|(?:\w+\.)?url|model\.name|env\.\w+_file)=(?!null$)([^'"\[,\\]+)$"""
+)
+# The sections whose keys the user names.
+OPEN_SECTIONS = ("env.kwargs.", "env.scenario.", "env.text.", "env.choices.", "algo.cost_limits.", "eval.baselines.")
 
 
 def _suit(choices: Any, *, _root_: DictConfig) -> Any:
@@ -47,10 +51,13 @@ def _suit(choices: Any, *, _root_: DictConfig) -> Any:
     return next(choices[key] for key in (_root_.model.kind, _root_.env.name, kind) if key in choices)
 
 
+def choices_of(group: str) -> list[str]:
+    return sorted(path.stem for path in Path(CONF, group).glob("*.yaml"))
+
+
 def group_list() -> str:
     """For `--help`. Hydra's own list would show the schemas too."""
-    choices = {group: sorted(path.stem for path in Path(CONF, group).glob("*.yaml")) for group in GROUPS}
-    return "\n".join(f"  {group}: {', '.join(names)}" for group, names in choices.items())
+    return "\n".join(f"  {group}: {', '.join(choices_of(group))}" for group in GROUPS)
 
 
 OmegaConf.register_new_resolver("suit", _suit, replace=True)
@@ -65,7 +72,7 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
 
     Paths are quoted, or Hydra would read `2026_01` as a number and refuse `lr=0.1`.
     """
-    words = [f"++{word.lstrip('+')}" if _OPEN_KEY.match(word.lstrip("+")) else word for word in arguments]
+    words = [f"++{word.lstrip('+')}" if word.lstrip("+").startswith(OPEN_SECTIONS) else word for word in arguments]
     return [_BARE_PATH.sub(r"\1='\2'", word) for word in words]
 
 

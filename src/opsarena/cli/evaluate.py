@@ -1,9 +1,11 @@
 """Compare saved policies and baselines on the same test episodes.
 
-  opsarena-evaluate run=RUN [run_dir=OUT]     a run folder, or an MLflow run id
+  opsarena-evaluate run=RUN [run_dir=OUT]     a run folder, an MLflow run id or hf://OWNER/NAME
   opsarena-evaluate run=SWEEP                 a folder of runs: each config, across its seeds
   opsarena-evaluate run=[A,B] env.task=hard   several runs, paired; here on another task
   opsarena-evaluate env=cloud                 the baselines alone
+  opsarena-evaluate run=MODEL.zip [vec_normalize=FILE.pkl] env=gym env.id=ID trust_code=true
+                                              a model that Stable-Baselines3 saved
 
 The first run gives the environment and the settings. Change them with env=..., env.KEY=VALUE,
 eval.KEY=VALUE and algo.cost_limits.NAME=LIMIT; eval.baselines.NAME=module:function adds your own rule.
@@ -17,44 +19,65 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opsarena.cli.composing import composed
 from opsarena.cli.exits import exit_status
+from opsarena.cli.options import asked_for_help
 from opsarena.cli.overrides import apply_overrides, parse_overrides, take_trust
 from opsarena.errors import UsageError, unknown
+from opsarena.policies.hub import located
 from opsarena.training.config import RunConfig, parse_config, read_config
 from opsarena.training.folder import RunFolder, require_unused
 from opsarena.training.mlflow_store import download_run
 from opsarena.training.sweep import jobs_of
 from opsarena.training.trust import require_trust
 
+if TYPE_CHECKING:
+    from opsarena.policies.sb3_zip import SB3Zip
+
 log = logging.getLogger(__name__)
 
 SECTIONS = ("env", "eval", "logger", "trainer", "run_dir", "algo.cost_limits")
 GROUPS = ("env", "logger", "trainer")
+NEEDED = {"env=gym": "env.id", "env=pettingzoo": "env.id", "env=openenv": "env.url"}
 
 
 def main() -> None:
-    if {"-h", "--help"} & set(sys.argv[1:]):
-        print(__doc__)
+    if asked_for_help(__doc__):
         return
     with exit_status(), ExitStack() as stack:
         overrides = parse_overrides(sys.argv[1:])
-        named = overrides.pop("run", [])
-        paths = [_find(str(name), stack) for name in (named if isinstance(named, list) else [named])]
-        if any(map(_holds_runs, paths)):
-            runs = [
-                run for path in paths for run in (_finished_jobs(path) if _holds_runs(path) else [RunFolder.open(path)])
-            ]
-            _rank(runs, [_config([run], dict(overrides)) for run in runs])
+        paths = [_find(str(name), stack) for name in _listed(overrides.pop("run", []))]
+        normalisers = _listed(overrides.pop("vec_normalize", []))
+        if any(map(_holds_runs, paths)) and not normalisers:
+            _rank(paths, overrides)
         else:
-            runs = list(map(RunFolder.open, paths))
-            _evaluate(_config(runs, overrides), runs)
+            runs = _opened(paths, normalisers, overrides.get("trust_code") is True)
+            ours = [run for run in runs if isinstance(run, RunFolder)]
+            _evaluate(_config(ours, overrides, baselines_alone=not runs), runs)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _opened(paths: list[Path], normalisers: list[str | None], trust: bool) -> list["RunFolder | SB3Zip"]:
+    zips = [path for path in paths if path.suffix.lower() == ".zip" and not path.is_dir()]
+    if normalisers and len(normalisers) != len(zips):
+        raise UsageError(f"vec_normalize needs a file, or null, for each zip in run=, and there are {len(zips)}.")
+    if not zips:
+        return list(map(RunFolder.open, paths))
+    if not trust:
+        raise UsageError(f"{zips[0]} holds pickles, which run code as they load. If you trust it, add trust_code=true.")
+    from opsarena.policies.sb3_zip import SB3Zip
+
+    files = (Path(str(name)).expanduser() if name else None for name in normalisers)
+    return [SB3Zip(path, next(files, None)) if path in zips else RunFolder.open(path) for path in paths]
 
 
 def _find(name: str, stack: ExitStack) -> Path:
-    path = Path(name).expanduser()
+    path = located(name)
     if not path.exists() and re.fullmatch("[0-9a-f]{32}", name):
         return download_run(name, Path(stack.enter_context(TemporaryDirectory()), name))
     return path
@@ -64,35 +87,37 @@ def _holds_runs(path: Path) -> bool:
     return not RunFolder(path).config.exists() and bool(jobs_of(path))
 
 
-def _finished_jobs(sweep: Path) -> list[RunFolder]:
+def _finished_jobs(sweep: Path, left_out: dict[str, str]) -> list[RunFolder]:
     jobs = jobs_of(sweep)
     if unfinished := [job.path.name for job in jobs if not job.final.exists()]:
         if len(unfinished) == len(jobs):
             raise UsageError(f"No run in {sweep} has finished. Run the sweep again with run_dir={sweep}.")
         log.warning("These runs of %s have not finished, and are left out: %s.", sweep, ", ".join(unfinished))
+        left_out |= {f"{sweep.name}/{job}": "it has not finished" for job in unfinished}
     return [job for job in jobs if job.final.exists()]
 
 
-def _config(runs: list[RunFolder], overrides: dict[str, Any]) -> RunConfig:
+def _config(runs: list[RunFolder], overrides: dict[str, Any], baselines_alone: bool = False) -> RunConfig:
     trust, given = take_trust(overrides), list(overrides)
     for key in given:
         if not any(key == section or key.startswith(f"{section}.") for section in SECTIONS):
-            raise unknown("key", key, ["run", "trust_code", *SECTIONS])
+            raise unknown("key", key, ["run", "vec_normalize", "trust_code", *SECTIONS])
     if not runs and "env" not in given:
-        raise UsageError("Say what to evaluate: run=RUN, or env=NAME for the baselines alone.")
+        raise UsageError("Say what to evaluate: run=RUN, or env=NAME for the baselines alone. A zip needs both.")
     groups = [f"{group}={overrides.pop(group)}" for group in GROUPS if group in overrides]
     # Where to log and what to compute on are this machine's business, whatever the run had.
-    data = composed([*groups, *["env.id=unset"] * any(word in ("env=gym", "env=pettingzoo") for word in groups)])
+    needed = next((NEEDED[word] for word in groups if word in NEEDED), None)
+    if needed and needed not in given:
+        raise UsageError(f"{needed} needs a value: pass {needed}=...")
+    data = composed([*groups, *[f"{needed}=later"] * bool(needed)])
     if runs:
         saved = read_config(runs[0].config)
         data |= {key: saved.get(key) for key in ("algo", "model", "eval", *["env"] * ("env" not in given))}
         data["eval"]["episodes"] = data["eval"]["episodes"] or composed([])["eval"]["episodes"]
     else:
-        data["eval"]["planner"] = "task" in data["env"]
+        data["eval"]["planner"] = baselines_alone and "task" in data["env"]
     apply_overrides(data, overrides)
     config = parse_config(data)
-    if getattr(config.env, "id", None) == "unset":
-        raise UsageError("env.id needs a value: pass env.id=...")
     if not config.eval.episodes:
         raise UsageError("eval.episodes=0 leaves nothing to evaluate.")
     if not trust:
@@ -101,13 +126,14 @@ def _config(runs: list[RunFolder], overrides: dict[str, Any]) -> RunConfig:
     return config
 
 
-def _evaluate(config: RunConfig, runs: list[RunFolder]) -> None:
+def _evaluate(config: RunConfig, runs: list["RunFolder | SB3Zip"]) -> None:
     from opsarena.envs.factory import with_files_read
     from opsarena.training.devices import device_of, use_threads
     from opsarena.training.testing import Comparison, open_judge, run_test, show
-    from opsarena.training.tracking import tracking
+    from opsarena.training.tracking import require_logger, tracking
 
     use_threads(config.trainer)
+    require_logger(config.logger)
     device = device_of(config.trainer)
     comparison = Comparison(with_files_read(config.env), config.eval, config.algo.cost_limits, runs)
     open_judge(comparison, device).close()  # a mistake should leave no folder behind
@@ -122,20 +148,27 @@ def _evaluate(config: RunConfig, runs: list[RunFolder]) -> None:
     show(result, folder, tracker)
 
 
-def _rank(runs: list[RunFolder], configs: list[RunConfig]) -> None:
+def _rank(paths: list[Path], overrides: dict[str, Any]) -> None:
     from opsarena.envs.factory import with_files_read
     from opsarena.training.devices import device_of, use_threads
-    from opsarena.training.leaderboard import Entrant, run_leaderboard
+    from opsarena.training.leaderboard import Entrant, playing_on, run_leaderboard
     from opsarena.training.testing import show
-    from opsarena.training.tracking import tracking
+    from opsarena.training.tracking import require_logger, tracking
 
-    entrants, ours = [], configs[0]
-    for run, config in zip(runs, configs, strict=True):
-        saved = parse_config(read_config(run.config))
-        entrants.append(Entrant(run, replace(saved, env=with_files_read(config.env), eval=config.eval)))
+    entrants = []
+    left_out: dict[str, str] = {}
+    for path in paths:
+        for run in _finished_jobs(path, left_out) if _holds_runs(path) else [RunFolder.open(path)]:
+            ours, saved = _config([run], dict(overrides)), parse_config(read_config(run.config))
+            entrants.append(Entrant(run, replace(saved, env=with_files_read(ours.env), eval=ours.eval)))
     use_threads(ours.trainer)
+    require_logger(ours.logger)
     folder = RunFolder.create(ours.run_dir, "sweep-evaluate")
-    with tracking(ours.logger, folder, {"runs": [str(run.path) for run in runs]}) as tracker:
-        result = run_leaderboard(entrants, folder, device_of(ours.trainer))
-        tracker.upload(folder.path / "result.json", folder.path / "episodes.csv")
+    with tracking(ours.logger, folder, {"runs": [str(entrant.folder.path) for entrant in entrants]}) as tracker:
+        result = run_leaderboard(entrants, folder, playing_on(device_of(ours.trainer)), left_out)
+        tracker.upload(*folder.findings)
     show(result, folder, tracker)
+
+
+if __name__ == "__main__":
+    main()

@@ -5,10 +5,8 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from opsarena.cli.composing import for_hydra, readable_errors
+from opsarena.cli.composing import OPEN_SECTIONS, for_hydra, readable_errors
 from opsarena.errors import UsageError, unknown
-
-OPEN_SECTIONS = ("kwargs", "scenario", "text", "cost_limits", "baselines")
 
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
@@ -30,7 +28,7 @@ def apply_overrides(data: dict[str, Any], overrides: dict[str, Any]) -> None:
             section = section.get(name) if isinstance(section, dict) else None
         if not isinstance(section, dict):
             raise unknown("key", key, data)
-        if last not in section and not set(path) & set(OPEN_SECTIONS):
+        if last not in section and not key.startswith(OPEN_SECTIONS):
             raise unknown("key", key, [".".join([*path, name]) for name in section])
         section[last] = value
 

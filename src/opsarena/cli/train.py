@@ -3,6 +3,7 @@
 import os
 import sys
 from copy import deepcopy
+from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 
@@ -31,7 +32,7 @@ Groups:
 {groups}
 
 To see every key and its default for your choices, add: --cfg job --resolve"""
-CHANGEABLE_ON_RESUME = ("total_steps", "max_minutes", "eval.", "trainer.", "logger.", "env.workers")
+CHANGEABLE_ON_RESUME = ("total_steps", "max_minutes", "eval.", "trainer.", "logger.", "hub.", "env.workers", "env.url")
 # Optuna's plugin would minimise, and its trials must come in the same order for a sweep to be resumed.
 OPTUNA = ("hydra.sweeper.direction=maximize", "hydra.sweeper.sampler.seed=0")
 
@@ -82,26 +83,29 @@ def _sweep(arguments: list[str]) -> None:
         places = [f"run_dir=runs/{datetime.now():%Y%m%d-%H%M%S}-sweep-{os.getpid()}"]
         words = places + words
     [place] = parse_overrides(places[-1:]).values()
-    folder = Path(str(place))
-    sweep.require_sweep_folder(folder)
+    folder = RunFolder(Path(str(place)))
+    sweep.require_sweep_folder(folder.path)
     status = "KILLED"
     try:
         _run_hydra(flags + words)
-        status = "FAILED" if sweep.failures(folder) else "FINISHED"
+        failures = sweep.failures(folder.path)
+        if sweep.jobs_of(folder.path):  # and Hydra was not merely asked for its config
+            sweep.summarise(folder)
+        status = "FAILED" if failures else "FINISHED"
     finally:
-        finish_parent(RunFolder(folder), status)
-    for job, reason in sweep.failures(folder).items():
+        finish_parent(folder, status)
+    for job, reason in failures.items():
         print(f"Job {job} failed: {reason}", file=sys.stderr)
-    if status == "FAILED":
-        sys.exit(f"Run the command again with run_dir={folder} to retry those jobs alone.")
-    print(f"Compare the jobs with: opsarena-evaluate run={folder}")
+    if failures:
+        sys.exit(f"Run the command again with run_dir={folder.path} to retry those jobs alone.")
+    print(f"The leaderboard is in {folder.report}")
 
 
 def _resume(arguments: list[str]) -> None:
     overrides = parse_overrides(arguments)
     folder, trust = RunFolder.open(str(overrides.pop("resume"))), take_trust(overrides)
-    data = read_config(folder.config)
-    saved = parse_config(data)
+    saved = parse_config(read_config(folder.config))
+    data = asdict(saved)  # with the keys that have been added since it was written
     for key, value in overrides.items():
         changed = deepcopy(data)
         apply_overrides(changed, {key: value})
@@ -118,3 +122,7 @@ def _resume(arguments: list[str]) -> None:
     from opsarena.training.run import train
 
     train(config, folder)
+
+
+if __name__ == "__main__":
+    main()

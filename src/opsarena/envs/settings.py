@@ -3,7 +3,7 @@
 from dataclasses import field
 from typing import Annotated, Any
 
-from opsarena.settings import Count, Natural, Share, one_of, settings
+from opsarena.settings import Count, Natural, Positive, Share, Url, one_of, settings
 
 
 @settings
@@ -40,4 +40,17 @@ class ForeignSettings:
     text_file: str | None = None  # more of them, in YAML
 
 
-EnvSettings = SimulatorSettings | ForeignSettings
+@settings
+class RemoteSettings(ForeignSettings):
+    """`kwargs` go to the server with each reset."""
+
+    name: Annotated[str, one_of("openenv")] = "openenv"
+    id: str = "OpenEnv"  # only a label
+    url: Url
+    sessions: Count = 8  # the most episodes that validation or a test plays at once
+    timeout: Positive = 60.0  # seconds, for each reply
+    observed: list[str] | None = None  # the fields of an observation that a policy sees; None chooses
+    choices: dict[str, Any] = field(default_factory=dict)  # a list of values, for a field whose schema gives none
+
+
+EnvSettings = SimulatorSettings | ForeignSettings | RemoteSettings

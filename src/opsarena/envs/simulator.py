@@ -14,7 +14,7 @@ from opsarena.envs.planner import Planner
 from opsarena.envs.streams import STREAM, seed_streams
 from opsarena.envs.task import Task
 from opsarena.errors import unknown
-from opsarena.types import Bools, Floats, Ints, Observation, Step, TextView
+from opsarena.types import Bools, Floats, Ints, Observation, Scene, Step, TextView
 
 TaskT = TypeVar("TaskT", bound=Task)
 
@@ -75,6 +75,10 @@ class Simulator(BatchEnv, Generic[TaskT]):
 
     @abstractmethod
     def text_view(self) -> TextView: ...
+
+    @abstractmethod
+    def scene(self, row: int) -> Scene:
+        """One episode as it stands, hidden parts included, for the `picture.html` in the simulator's folder."""
 
     def ladder(self) -> list[Level]:
         """The easier tasks and then this one, a level each."""

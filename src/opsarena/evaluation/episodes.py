@@ -1,13 +1,20 @@
 """Play named episodes, so that any two players can be compared episode by episode."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from opsarena.envs.batch import BatchEnv, Player
 from opsarena.envs.tally import Episodes, Tally, join
-from opsarena.types import Bools, Floats, Ints, Observation, Rule
+from opsarena.types import Bools, Floats, Ints, Observation, Rule, Step
+
+Watcher = Callable[[Observation, Floats, Step], None]
+"""Told of each step once it is played: what was seen, the actions, and what came of them."""
 
 
-def play(env: BatchEnv, player: Player, seeds: Ints, opponent: Player | None = None) -> Episodes:
+def play(
+    env: BatchEnv, player: Player, seeds: Ints, opponent: Player | None = None, watch: Watcher | None = None
+) -> Episodes:
     """One whole episode for each of `seeds`, `env.size` at a time. Leaves every row of `env` finished.
 
     Given an `opponent`, `player` takes one seat, which rotates with the seed, and `return` is that seat's.
@@ -24,7 +31,11 @@ def play(env: BatchEnv, player: Player, seeds: Ints, opponent: Player | None = N
             seats = np.resize(batch, env.size)[:, None] % agents == np.arange(agents)
             rule = _seated(rule, opponent(env, opponent_rng), seats)
         while (observation := env.observe()).active.any():
-            tally.add(observation.active, env.step(rule(observation)))
+            actions = rule(observation)
+            step = env.step(actions)
+            tally.add(observation.active, step)
+            if watch:
+                watch(observation, actions, step)
         batches.append({"seed": batch.astype(np.float64), **tally.finish(rows)})
     episodes = join(batches)
     return episodes if opponent is None else _from_the_seat(episodes, env.layout.agents, seeds % agents)

@@ -3,6 +3,7 @@
 import csv
 import json
 from collections.abc import Mapping
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,17 @@ def write_results(folder: Path, result: Result, played: Mapping[str, Episodes]) 
             writer.writerow([_inert(name), *("" if np.isnan(value) else f"{value:.10g}" for value in values)])
     with replacing(folder / "result.json") as draft:
         draft.write_text(json.dumps({"format": FORMAT, **result}, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def read_episodes(folder: Path) -> dict[str, Episodes]:
+    """What `write_results` was given as `played`."""
+    with (folder / "episodes.csv").open(newline="", encoding="utf-8") as file:
+        (_, *columns), *rows = csv.reader(file)
+    played = {}
+    for name, own in groupby(rows, key=lambda row: row[0]):
+        table = np.array([[float(cell or "nan") for cell in row[1:]] for row in own])
+        played[name.removeprefix("'")] = dict(zip(columns, table.T, strict=True))
+    return played
 
 
 def _group(episodes: Episodes, group: str) -> Episodes:

@@ -21,7 +21,7 @@ class EvalSettings:
     every: Natural | None = None  # steps between validations; None is a tenth of training, and 0 is never
     validation_episodes: Annotated[int, Field(ge=2)] = 100
     mode: Annotated[str, one_of("greedy", "sample")] = "greedy"
-    checkpoint: Annotated[str, one_of("final", "best")] = "final"
+    checkpoint: Annotated[str, one_of("final", "best", "latest")] = "final"  # only the Hub has `latest`
     baselines: dict[str, str] = field(default_factory=dict)  # the user's own, as module:function
     planner: bool = False  # a simulator's look-ahead baseline, which takes a minute or so
     opponent: str = "self"  # who takes the other seats: self, random or a run

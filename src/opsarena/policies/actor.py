@@ -1,5 +1,6 @@
 """A policy acting in a batch of environments, with each agent's memory."""
 
+from collections.abc import Hashable
 from copy import copy
 from typing import Self
 
@@ -80,6 +81,28 @@ class Actor:
         self.memory = self.memory.index_put((torch.from_numpy(lanes).to(self.memory.device),), memory)
 
 
+class Recalling:
+    """A greedy actor without memory, which works each distinct situation out once.
+
+    A text view's coarse words make many states read alike, and a language model is slow to read one.
+    """
+
+    def __init__(self, actor: Actor) -> None:
+        self.actor = actor
+        self._known: dict[Hashable, Tensor] = {}
+
+    @torch.no_grad()
+    def __call__(self, observation: Observation) -> Floats:
+        if not observation.active.any():
+            return self.actor(observation)
+        policy, inputs = self.actor.policy, self.actor.inputs(observation, observation.active)
+        situations = policy.situations(inputs)
+        if new := {situation: row for row, situation in enumerate(situations) if situation not in self._known}:
+            actions, _ = policy.choose(inputs.take(inputs.agent.new_tensor(list(new.values()))), 1, None)
+            self._known |= zip(new, actions[..., : policy.layout.action_size].clone(), strict=True)
+        return self.actor.played(torch.stack([self._known[each] for each in situations]), observation.active)
+
+
 def spread(rows: Tensor, active: Bools) -> Floats:
     """From [rows, columns], for the active agents, to [envs, agents, columns]."""
     columns = np.zeros((*active.shape, rows.shape[-1]), dtype=np.float32)
@@ -90,6 +113,7 @@ def spread(rows: Tensor, active: Bools) -> Floats:
 def as_player(policy: Policy, mode: str) -> Player:
     def player(env: BatchEnv, rng: np.random.Generator) -> Rule:
         generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
-        return Actor(policy, env.size, generator, greedy=mode == "greedy")
+        actor = Actor(policy, env.size, generator, greedy=mode == "greedy")
+        return Recalling(actor) if actor.greedy and policy.coarse and not policy.memory_size else actor
 
     return player

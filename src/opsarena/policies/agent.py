@@ -2,8 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from os import PathLike
-from pathlib import Path
+from os import PathLike, fspath
 from typing import Any, Self
 
 import numpy as np
@@ -33,7 +32,7 @@ class Agent:
 
     @classmethod
     def load(cls, run: str | PathLike[str], mode: str, seed: int, device: str) -> Self:
-        return cls(read_policy(policy_folder(Path(run).expanduser()), device), mode, seed)
+        return cls(read_policy(policy_folder(fspath(run)), device), mode, seed)
 
     def reset(self) -> None:
         """Clear the policy's memory. Call it at the start of each episode."""

@@ -1,7 +1,7 @@
 """What every policy takes and gives, whether it is a small network or a language model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,6 +71,7 @@ class Policy(nn.Module, ABC):
     recurrent: bool = False  # it learns through its memory, and so from whole sequences
     exact: bool = True  # its distribution covers every action, and not just some given ones
     sees_team: bool = False
+    coarse: bool = False  # many observations are the same to it; see `situations`
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
@@ -92,6 +93,10 @@ class Policy(nn.Module, ABC):
 
     def values(self, inputs: Inputs) -> Tensor:
         return self(inputs).values
+
+    def situations(self, inputs: Inputs) -> Sequence[Hashable]:
+        """For a `coarse` policy: a key for each row, which is equal for rows that it cannot tell apart."""
+        raise NotImplementedError
 
     def noting(self, memory: Tensor, actions: Tensor) -> Tensor:
         """An output's memory, once `actions` [rows, width] have been played."""

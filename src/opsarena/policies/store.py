@@ -15,6 +15,7 @@ from opsarena.envs.spaces import Spaces
 from opsarena.errors import UsageError, require_format
 from opsarena.files import read_text, replacing
 from opsarena.policies.base import Blueprint, Policy
+from opsarena.policies.hub import SCHEME, located
 from opsarena.policies.network import NetworkPolicy
 from opsarena.policies.settings import ModelSettings, NetworkSettings
 
@@ -51,12 +52,14 @@ def save_policy(policy: Policy, folder: Path, **notes: Any) -> None:
         policy.write_weights(draft)
 
 
-def policy_folder(run: Path) -> Path:
-    """`run` is a policy's own folder, or a run's, whose final policy is meant."""
+def policy_folder(name: str) -> Path:
+    """`name` is a policy's own folder, or a run's, whose final policy is meant; here or on the Hub."""
+    run = located(name)
     for folder in (run, run / "policy"):
         if (folder / MANIFEST).is_file():
             return folder
-    raise UsageError(f"There is no saved policy in {run}. Name a finished run, or a folder such as RUN/best.")
+    other = "latest" if name.startswith(SCHEME) else "best"
+    raise UsageError(f"There is no saved policy in {name}. Name a finished run, or a folder such as RUN/{other}.")
 
 
 def read_blueprint(folder: Path) -> Blueprint:

@@ -24,7 +24,7 @@ def comparison_table(result: Result) -> Table:
         table.add_column(Text(heading), justify="right")
 
     for name, policy in policies.items():
-        cells = [Text(name), *(Text(_spread(policy[measure])) for measure in measures)]
+        cells = [Text(name), *(Text(spread(policy[measure])) for measure in measures)]
         if versus:
             cells.append(_lead(versus[name]) if name in versus else Text())
         if illegal:
@@ -47,12 +47,12 @@ def leaderboard_tables(result: Result) -> list[Table]:
         policies = standings["policies"]
         for (name, policy), rival in zip(policies.items(), [*list(policies)[1:], None], strict=True):
             figures = [policy["mean"], policy["interquartile_mean"], policy["probability_of_improvement"].get(rival)]
-            table.add_row(Text(name), str(policy["runs"]), *(Text(_spread(each) if each else "") for each in figures))
+            table.add_row(Text(name), str(policy["runs"]), *(Text(spread(each) if each else "") for each in figures))
         tables.append(table)
     return tables
 
 
-def _spread(value: Interval, sign: str = "") -> str:
+def spread(value: Interval, sign: str = "") -> str:
     size = abs(value["mean"])
     form = f"{sign}.{3 if size < 2 else 2 if size < 20 else 1}f"
     return f"{value['mean']:{form}} [{value['low']:{form}}, {value['high']:{form}}]"
@@ -60,4 +60,4 @@ def _spread(value: Interval, sign: str = "") -> str:
 
 def _lead(value: Interval) -> Text:
     """Coloured only where the interval is clear of zero."""
-    return Text(_spread(value, "+"), style="green" if value["low"] > 0 else "red" if value["high"] < 0 else "")
+    return Text(spread(value, "+"), style="green" if value["low"] > 0 else "red" if value["high"] < 0 else "")

@@ -1,33 +1,16 @@
 """Sample prompts and replies of a language model."""
 
-from typing import TYPE_CHECKING
-
-import numpy as np
-import torch
-
-from opsarena.envs.batch import BatchEnv
-from opsarena.policies.actor import Actor
-
-if TYPE_CHECKING:
-    from opsarena.policies.llm.policy import LanguagePolicy
+from opsarena.report.replay import Replay
 
 MOST_STEPS = 15
 
 
-@torch.no_grad()
-def transcript(env: BatchEnv, policy: "LanguagePolicy", seed: int, mode: str) -> str:
-    """The first steps of one episode, as plain text. `env` has one row."""
-    actor = Actor(policy, 1, torch.Generator().manual_seed(seed), greedy=mode == "greedy")
-    env.reset(np.array([seed]))
-    lines = []
-    for number in range(1, MOST_STEPS + 1):
-        observation = env.observe()
-        if not observation.active.any():
-            break
-        inputs, actions, _ = actor.think(observation)
-        step = env.step(actor.played(actions, observation.active))
-        for agent, (prompt, reply) in zip(inputs.agent.tolist(), policy.transcript(inputs, actions[:, 0]), strict=True):
-            kind = "illegal reply" if step.illegal[0, agent] else "reply"
-            heading = f"===== episode {seed}, step {number}, {env.layout.agents[agent]}"
-            lines += [heading, prompt, f"----- {kind}, for a reward of {step.rewards[0, agent]:.3f}", reply, ""]
+def transcript(replay: Replay) -> str:
+    """The trained policy's first steps, as plain text. It is empty unless that is a language model."""
+    lines, frames = [], replay["players"].get("trained", {}).get("frames", [])
+    for number, frame in enumerate(frames[: 1 + MOST_STEPS]):
+        for move in filter(lambda move: "prompt" in move, frame["moves"]):
+            kind = "illegal reply" if move["illegal"] else "reply"
+            heading = f"===== episode {replay['seed']}, step {number}, {move['agent']}"
+            lines += [heading, move["prompt"], f"----- {kind}, for a reward of {move['reward']:.3f}", move["reply"], ""]
     return "\n".join(lines)

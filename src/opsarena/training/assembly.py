@@ -1,7 +1,6 @@
 """Build the parts of a run from its config."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -61,7 +60,7 @@ def initial_policy(config: RunConfig, env: BatchEnv, device: torch.device) -> Po
 
 def warm_weights(policy: Policy, init_from: str) -> dict[str, Tensor]:
     """A saved policy's actor. The critic starts afresh, as it depends on the rewards' scale and the costs."""
-    source = policy_folder(Path(init_from).expanduser())
+    source = policy_folder(init_from)
     require_fit(source, policy.blueprint.spaces)
     theirs, ours = read_blueprint(source).model, policy.blueprint.model
     problem = UsageError(
@@ -89,7 +88,7 @@ def heuristic_uses(config: RunConfig) -> list[str]:
     elif isinstance(algo, SFTSettings) and not algo.chat_file:
         sources.append(algo.teacher)
     for source in filter(None, sources):
-        uses += read_notes(policy_folder(Path(source).expanduser())).get("heuristic_used_as", [])
+        uses += read_notes(policy_folder(source)).get("heuristic_used_as", [])
     return sorted(set(uses))
 
 
@@ -100,7 +99,7 @@ def sft_examples(config: RunConfig, policy: Any, env: BatchEnv) -> list[Example]
     if algo.teacher == "heuristic":
         teacher = env.baselines()["heuristic"]
     else:
-        source = policy_folder(Path(algo.teacher).expanduser())
+        source = policy_folder(algo.teacher)
         require_fit(source, env.spaces)
         teacher = as_player(read_policy(source, policy.device, config.env), "greedy")
     return demonstrated(env, policy, teacher, algo.examples, algo.noise, config.seed)

@@ -49,6 +49,7 @@ def require_compatible(config: RunConfig, env: BatchEnv) -> None:
             (config.trainer.devices, config.trainer.num_nodes, config.trainer.precision) != (1, 1, "32-true"),
             f"algo={algo.name} supports neither several devices nor trainer.precision. Use trainer=auto.",
         )
+        _refuse_if(config.hub.checkpoints, f"algo={algo.name} keeps no checkpoints. Leave hub.checkpoints out.")
 
 
 def _require_sb3_fit(config: RunConfig, env: BatchEnv) -> None:

@@ -16,7 +16,7 @@ from opsarena.algos.settings import (
     SB3Settings,
     SFTSettings,
 )
-from opsarena.envs.settings import EnvSettings, ForeignSettings, SimulatorSettings
+from opsarena.envs.settings import EnvSettings, ForeignSettings, RemoteSettings, SimulatorSettings
 from opsarena.errors import UsageError, checking, require_format, unknown
 from opsarena.evaluation.settings import EvalSettings
 from opsarena.files import read_yaml, replacing
@@ -33,6 +33,11 @@ ALGORITHMS: dict[str, type[AlgoSettings]] = {
     "sft": SFTSettings,
     "sb3_maskable": SB3Settings,
     "sb3_recurrent": SB3Settings,
+}
+FOREIGN: dict[str, type[EnvSettings]] = {
+    "gym": ForeignSettings,
+    "pettingzoo": ForeignSettings,
+    "openenv": RemoteSettings,
 }
 OWN_LOOPS = (SB3Settings, SFTSettings)  # not Lightning's, so with neither checkpoints nor several ranks
 
@@ -51,9 +56,20 @@ class TrainerSettings:
 
 @settings
 class LoggerSettings:
-    name: Annotated[str, one_of("mlflow", "none")] = "mlflow"
-    experiment: str = "opsarena"
+    name: Annotated[str, one_of("mlflow", "wandb", "tensorboard", "csv", "none")] = "mlflow"
+    experiment: str = "opsarena"  # or the project, in Weights & Biases
     run_name: str | None = None  # None takes the run folder's name
+
+
+@settings
+class HubSettings:
+    repo: str | None = None  # OWNER/NAME, to push the run to when it ends
+    checkpoints: bool = False  # push the policy at each checkpoint too
+    private: bool = True  # if the repository has to be made
+
+    def __post_init__(self) -> None:
+        if self.checkpoints and not self.repo:
+            raise ValueError("hub.checkpoints needs hub.repo=OWNER/NAME")
 
 
 @settings
@@ -65,6 +81,7 @@ class RunConfig:
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     logger: LoggerSettings = field(default_factory=LoggerSettings)
     eval: EvalSettings = field(default_factory=EvalSettings)
+    hub: HubSettings = field(default_factory=HubSettings)
     seed: Natural = 0
     total_steps: Count | None = None
     max_minutes: Positive | None = None
@@ -74,7 +91,7 @@ class RunConfig:
 
 def parse_env(data: dict[str, Any]) -> EnvSettings:
     with checking("env"):
-        return (ForeignSettings if data.get("name") in ("gym", "pettingzoo") else SimulatorSettings)(**data)
+        return FOREIGN.get(str(data.get("name")), SimulatorSettings)(**data)
 
 
 def parse_config(data: dict[str, Any]) -> RunConfig:

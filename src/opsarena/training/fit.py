@@ -66,6 +66,7 @@ class Boundary(Callback):
                 write_checkpoint(
                     self.folder.checkpoint, state, algorithm.progress.env_steps, self.settings.keep_checkpoints
                 )
+                self.monitor.checkpointed()
             self._saved = time.monotonic()
 
     def _restore(self, trainer: Trainer, algorithm: Algorithm) -> None:

@@ -65,6 +65,10 @@ class RunFolder:
     def best(self) -> Path:
         return self.path / "best"
 
+    def policy(self, checkpoint: str) -> Path:
+        """The policy that `eval.checkpoint` names."""
+        return self.final if checkpoint == "final" else self.path / checkpoint
+
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
@@ -72,6 +76,16 @@ class RunFolder:
     @property
     def curve(self) -> Path:
         return self.path / "learning_curve.png"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def findings(self) -> list[Path]:
+        """What a test writes."""
+        names = ("result.json", "episodes.csv", "comparison.png", "replay.json", "samples.txt")
+        return [self.path / name for name in names] + [self.report]
 
 
 def require_unused(run_dir: str | None) -> None:

@@ -50,3 +50,9 @@ def read_series(path: Path) -> dict[str, dict[int, float]]:
         for name, value in metrics.items():
             series.setdefault(name, {})[step] = value
     return {name: dict(sorted(points.items())) for name, points in series.items()}
+
+
+def validation_curve(path: Path) -> dict[int, float]:
+    """Each validation's score, or its return where there is no grader."""
+    series = read_series(path)
+    return series.get("validation/score") or series.get("validation/return", {})

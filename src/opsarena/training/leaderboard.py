@@ -1,6 +1,6 @@
 """Compare the configs of many runs, across their seeds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from itertools import product
@@ -11,10 +11,13 @@ import torch
 
 from opsarena.envs.tally import Episodes
 from opsarena.evaluation import across_seeds
-from opsarena.evaluation.results import Result, measure_of, write_results
+from opsarena.evaluation.results import Result, measure_of, read_episodes, write_results
+from opsarena.report.images import draw_comparison
+from opsarena.report.pages import headline, write_sweep_report
 from opsarena.training.config import RunConfig, flatten
 from opsarena.training.folder import RunFolder
-from opsarena.training.testing import Comparison, env_label, open_judge
+from opsarena.training.history import validation_curve
+from opsarena.training.testing import Comparison, env_label, open_judge, play_saved
 
 ALL_TASKS = "all tasks"
 TELLING_KEYS = ("algo.name", "model.name", "model.kind")  # a label uses these before any others
@@ -37,41 +40,71 @@ class Entrant(NamedTuple):
     @property
     def method(self) -> dict[str, Any]:
         """All of its config that can change what it learns, but for the seed."""
-        ignored = ("seed", "run_dir", "logger.")
+        ignored = ("seed", "run_dir", "logger.", "hub.")
         return {key: value for key, value in flatten(asdict(self.config)) if not key.startswith(ignored)}
 
 
-def run_leaderboard(entrants: Sequence[Entrant], out: RunFolder, device: torch.device) -> Result:
+Examiner = Callable[[Entrant, Collection[str]], dict[str, Episodes]]
+"""Gives a run's test episodes: those of `trained`, and of each baseline that is not among the names given."""
+
+
+def playing_on(device: torch.device) -> Examiner:
+    def examine(entrant: Entrant, known: Collection[str]) -> dict[str, Episodes]:
+        config = entrant.config
+        comparison = Comparison(config.env, config.eval, config.algo.cost_limits, [entrant.folder])
+        with closing(open_judge(comparison, device)) as judge:
+            trained, _ = play_saved(judge, comparison.policies()["trained"])
+            baselines = {name: judge.play(player) for name, player in judge.baselines.items() if name not in known}
+        return {"trained": trained, **baselines}
+
+    return examine
+
+
+def as_tested(entrant: Entrant, known: Collection[str]) -> dict[str, Episodes]:
+    """From the test that ended its training."""
+    played = read_episodes(entrant.folder.path)
+    return {name: episodes for name, episodes in played.items() if name not in (*known, "untrained", "warm_start")}
+
+
+def run_leaderboard(
+    entrants: Sequence[Entrant], out: RunFolder, examine: Examiner, left_out: Mapping[str, str]
+) -> Result:
     labels = _labels([entrant.trial for entrant in entrants], ("env.name", "env.id", "env.task"))
     contests: dict[str, Contest] = {}
     played: dict[str, Episodes] = {}
+    curves = {}
     for label in dict.fromkeys(labels):
         rivals = [entrant for entrant, theirs in zip(entrants, labels, strict=True) if theirs == label]
         task = env_label(rivals[0].config.env)
         task += f" ({label})" * (len({env_label(entrant.config.env) for entrant in entrants}) < len(set(labels)))
-        contests[task] = _contest(rivals, device)
+        methods = [method or "trained" for method in _labels([rival.method for rival in rivals], TELLING_KEYS)]
+        contests[task] = _contest(rivals, methods, examine)
         for name, runs in contests[task].items():
             played |= {f"{task}: {name} #{number}": episodes for number, episodes in enumerate(runs)}
+        curves[task] = {
+            f"{rival.folder.path.name}: {method}": curve
+            for rival, method in zip(rivals, methods, strict=True)
+            if (curve := validation_curve(rival.folder.metrics))
+        }
     tasks = {task: _standings([contest]) for task, contest in contests.items()}
     if len(tasks) > 1 and all(standings["measure"] == "score" for standings in tasks.values()):
         tasks[ALL_TASKS] = _standings(list(contests.values()))
     result = {"runs": [str(entrant.folder.path) for entrant in entrants], "tasks": tasks}
-    write_results(out.path, result, played)
+    if tasks:
+        write_results(out.path, result, played)
+        panels = {f"{task}: test {standings['measure']}": headline(standings) for task, standings in tasks.items()}
+        draw_comparison(out.path / "comparison.png", panels)
+    write_sweep_report(out.report, result, curves, left_out)
     return result
 
 
-def _contest(rivals: Sequence[Entrant], device: torch.device) -> Contest:
+def _contest(rivals: Sequence[Entrant], methods: Sequence[str], examine: Examiner) -> Contest:
     contest: Contest = {}
     baselines: Contest = {}
-    for (folder, config), label in zip(rivals, _labels([rival.method for rival in rivals], TELLING_KEYS), strict=True):
-        comparison = Comparison(config.env, config.eval, config.algo.cost_limits, [folder])
-        with closing(open_judge(comparison, device)) as judge:
-            policy = judge.load(comparison.policies()["trained"])
-            contest.setdefault(label or "trained", []).append(judge.play_policy(policy))
-            del policy  # before the next one is loaded
-            baselines |= {
-                name: [judge.play(player)] for name, player in judge.baselines.items() if name not in baselines
-            }
+    for rival, method in zip(rivals, methods, strict=True):
+        played = examine(rival, baselines)
+        contest.setdefault(method, []).append(played.pop("trained"))
+        baselines |= {name: [episodes] for name, episodes in played.items()}
     return contest | baselines
 
 

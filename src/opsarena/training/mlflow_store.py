@@ -1,6 +1,5 @@
 """Runs in MLflow."""
 
-import json
 import logging
 import os
 import platform
@@ -17,15 +16,13 @@ from typing import Any
 from filelock import FileLock
 
 from opsarena.errors import UsageError
-from opsarena.files import read_text, replacing
 from opsarena.training.config import LoggerSettings, flatten
 from opsarena.training.folder import RunFolder
 from opsarena.training.history import Entry
+from opsarena.training.link import read_link, write_link
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
-LINK = "mlflow.json"
 PACKAGES = ("opsarena", "torch", "lightning", "gymnasium", "numpy", "numba", "transformers", "peft", "mlflow")
 _SQLITE = "sqlite:///"
 
@@ -47,7 +44,7 @@ class MLflowRun:
         name = f"{sweep.path.name}/{folder.path.name}" if sweep else folder.path.name
         run = self._open(folder, settings.run_name or name, tags)
         self.run_id, self.experiment_id = run.info.run_id, run.info.experiment_id
-        self.delivered = read_link(folder)["delivered"]
+        self.delivered = read_link(folder, "mlflow")["delivered"]
         values = {_legal(key): str(value)[:6000] for key, value in flatten(parameters)}
         known = run.data.params
         self.client.log_batch(self.run_id, params=[Param(*item) for item in values.items() if item[0] not in known])
@@ -56,14 +53,14 @@ class MLflowRun:
                 self.client.set_tag(self.run_id, f"resumed_with.{key}", value)
 
     def _open(self, folder: RunFolder, name: str, tags: dict[str, str]) -> Any:
-        if run_id := read_link(folder).get("run_id"):
+        if run_id := read_link(folder, "mlflow").get("run_id"):
             if run := find_run(self.client, run_id):
                 self.client.update_run(run_id, status="RUNNING")
                 return run
             log.warning("MLflow at %s does not know this run, so it goes on there as a new one.", self.uri)
         tags = {**tags, "run_dir": str(folder.path), "command": shlex.join(sys.argv)[:5000], **_provenance()}
         run = self.client.create_run(self._experiment(), run_name=name, tags=tags)
-        _write_link(folder, run.info.run_id, delivered=0)
+        write_link(folder, "mlflow", run.info.run_id, delivered=0)
         return run
 
     def _experiment(self) -> str:
@@ -92,7 +89,7 @@ class MLflowRun:
         ]
         self.client.log_batch(self.run_id, metrics=points)
         self.delivered = end
-        _write_link(self.folder, self.run_id, end)
+        write_link(self.folder, "mlflow", self.run_id, end)
 
     def upload(self, path: Path) -> None:
         if path.is_dir():
@@ -111,24 +108,16 @@ class MLflowRun:
         return f"Open MLflow with: {shlex.join(command)}"
 
 
-def read_link(folder: RunFolder) -> dict[str, Any]:
-    path = folder.path / LINK
-    return json.loads(read_text(path)) if path.exists() else {}
-
-
-def _write_link(folder: RunFolder, run_id: str, delivered: int) -> None:
-    with replacing(folder.path / LINK) as draft:
-        draft.write_text(json.dumps({"format": FORMAT, "run_id": run_id, "delivered": delivered}), encoding="utf-8")
-
-
 def finish_parent(sweep: RunFolder, status: str) -> None:
-    if run_id := read_link(sweep).get("run_id"):
+    if run_id := read_link(sweep, "mlflow").get("run_id"):
         try:
             client, _ = connect()
         except UsageError as error:
             log.warning("The sweep's own run is left open. %s", error)
             return
         if find_run(client, run_id):
+            for path in filter(Path.exists, sweep.findings):
+                client.log_artifact(run_id, str(path))
             client.set_terminated(run_id, status)
 
 

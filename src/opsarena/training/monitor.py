@@ -8,11 +8,12 @@ import psutil
 from opsarena.algos.progress import Progress
 from opsarena.policies.base import Policy
 from opsarena.policies.store import read_notes, save_policy
-from opsarena.report.curve import draw_learning_curve
+from opsarena.report.images import draw_learning_curve
 from opsarena.training.advice import Advice
 from opsarena.training.bar import Bar
 from opsarena.training.folder import RunFolder
 from opsarena.training.judge import Judge
+from opsarena.training.publishing import Publisher
 from opsarena.training.tracking import Tracker
 from opsarena.training.validation import Validation
 
@@ -21,8 +22,15 @@ MOST_POINTS = 500  # of each training metric; a longer run logs only some of its
 
 class Monitor:
     def __init__(
-        self, folder: RunFolder, tracker: Tracker, judge: Judge | None, policy: Policy, progress: Progress
+        self,
+        folder: RunFolder,
+        tracker: Tracker,
+        judge: Judge | None,
+        policy: Policy,
+        progress: Progress,
+        publisher: Publisher | None,  # of checkpoints
     ) -> None:
+        self.publisher = publisher
         self.folder, self.tracker, self.policy, self.progress = folder, tracker, policy, progress
         self.validation = judge and Validation(judge, keep_best=lambda: self.save(folder.best))
         self.heuristic_uses = read_notes(folder.first)["heuristic_used_as"]
@@ -45,6 +53,10 @@ class Monitor:
 
     def save(self, folder: Path) -> None:
         save_policy(self.policy, folder, **self.progress.counters(), heuristic_used_as=self.heuristic_uses)
+
+    def checkpointed(self) -> None:
+        if self.publisher:
+            self.publisher.push_checkpoint(self.folder, self.save, self.progress.env_steps)
 
     def finish(self, title: str) -> None:
         self.save(self.folder.final)

@@ -16,17 +16,20 @@ from opsarena.envs.seeds import VALIDATION
 from opsarena.errors import UsageError
 from opsarena.policies.base import Policy
 from opsarena.policies.store import read_policy, save_policy
+from opsarena.report.pages import write_run_report
 from opsarena.training import assembly
 from opsarena.training.compatibility import require_compatible
 from opsarena.training.config import RunConfig, write_config
 from opsarena.training.devices import device_of, use_threads
 from opsarena.training.fit import fit
 from opsarena.training.folder import RunFolder, require_unused
+from opsarena.training.history import read_series
 from opsarena.training.judge import Judge
 from opsarena.training.launch import leads
 from opsarena.training.monitor import Monitor
-from opsarena.training.testing import Comparison, env_label, run_test, show
-from opsarena.training.tracking import Tracker, tracking
+from opsarena.training.publishing import Publisher
+from opsarena.training.testing import Comparison, run_label, run_test, show
+from opsarena.training.tracking import Tracker, require_logger, tracking
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +41,19 @@ def train(config: RunConfig, folder: RunFolder | None = None, sweep: RunFolder |
         join(replace(config, run_dir=str(folder.path)) if folder else config)
         return
     use_threads(config.trainer)
+    require_logger(config.logger)
     with ExitStack() as stack:
-        folder, tracker = _learn(config, folder, sweep, stack)
+        folder, tracker, publisher = _learn(config, folder, sweep, stack)
         gc.collect()  # the trainer's cycles would keep its model in memory beside those under test
         result = None
         if config.eval.episodes:
             comparison = Comparison(config.env, config.eval, config.algo.cost_limits, runs=[folder])
             result = run_test(comparison, folder, tracker, device_of(config.trainer))
+        else:
+            write_run_report(folder.report, run_label(config), None, read_series(folder.metrics), None)
+            tracker.upload(folder.report)
+        if publisher:
+            publisher.push_run(folder, result)
     show(result, folder, tracker)
 
 
@@ -66,8 +75,8 @@ def join(config: RunConfig) -> None:
 
 def _learn(
     config: RunConfig, folder: RunFolder | None, sweep: RunFolder | None, outer: ExitStack
-) -> tuple[RunFolder, Tracker]:
-    """Everything that can be refused is built before the folder is. The tracker stays open in `outer`."""
+) -> tuple[RunFolder, Tracker, Publisher | None]:
+    """Everything that can be refused is built before the folder is. What is returned stays open in `outer`."""
     if folder is None:
         require_unused(config.run_dir)
     else:
@@ -80,6 +89,7 @@ def _learn(
         if evaluation.episodes:
             judge = Judge(config.env, evaluation, VALIDATION, evaluation.validation_episodes, device)
             stack.enter_context(closing(judge))
+        publisher = outer.enter_context(closing(Publisher(config))) if config.hub.repo else None
         if folder and (folder.checkpoint.exists() or folder.final.exists()):
             policy, examples = read_policy(folder.first, device), list[Example]()
         else:
@@ -90,12 +100,13 @@ def _learn(
         tracker = outer.enter_context(tracking(config.logger, folder, asdict(config), sweep))
         tracker.upload(folder.config)
         if folder.checkpoint.exists() or not folder.final.exists():
-            monitor = Monitor(folder, tracker, judge if evaluation.every != 0 else None, policy, progress)
+            judge = judge if evaluation.every != 0 else None
+            monitor = Monitor(folder, tracker, judge, policy, progress, publisher if config.hub.checkpoints else None)
             stack.enter_context(closing(monitor))
             _run_trainer(config, env, examples, monitor)
-            monitor.finish(f"{config.algo.name} on {env_label(config.env)}")
+            monitor.finish(run_label(config))
         tracker.upload(folder.final, folder.best, folder.untrained, folder.warm_start, folder.curve, folder.metrics)
-    return folder, tracker
+    return folder, tracker, publisher
 
 
 def _begin(

@@ -14,11 +14,18 @@ from opsarena.errors import UsageError
 from opsarena.files import read_text, replacing
 from opsarena.training.config import RunConfig, flatten, parse_config, read_config
 from opsarena.training.folder import RunFolder
-from opsarena.training.history import read_series
+from opsarena.training.history import validation_curve
 
 FORMAT = 1
 STATUS = "status.json"
-FREE_TO_CHANGE = ("run_dir", "logger.", "trainer.threads", "trainer.checkpoint_seconds", "trainer.keep_checkpoints")
+FREE_TO_CHANGE = (
+    "run_dir",
+    "logger.",
+    "hub.",
+    "trainer.threads",
+    "trainer.checkpoint_seconds",
+    "trainer.keep_checkpoints",
+)
 
 
 def require_sweep_folder(sweep: Path) -> None:
@@ -56,8 +63,7 @@ def run_job(make_config: Callable[[], RunConfig], job: RunFolder) -> float:
         return math.nan
     finally:
         gc.collect()  # the next job's model needs the room
-    series = read_series(job.metrics)
-    points = series.get("validation/score") or series.get("validation/return")
+    points = validation_curve(job.metrics)
     return points[max(points)] if points else math.nan
 
 
@@ -69,6 +75,19 @@ def jobs_of(sweep: Path) -> list[RunFolder]:
 def failures(sweep: Path) -> dict[str, str]:
     """Why each job that is not done is not."""
     return {job.path.name: error for job in jobs_of(sweep) if (error := _status(job).get("error"))}
+
+
+def summarise(sweep: RunFolder) -> None:
+    """Write the sweep's leaderboard and report, from the tests that its jobs have already played."""
+    from opsarena.training.leaderboard import Entrant, as_tested, run_leaderboard
+
+    left_out, entrants = failures(sweep.path), []
+    for job in jobs_of(sweep.path):
+        if job.path.name not in left_out and (job.path / "episodes.csv").exists():
+            entrants.append(Entrant(job, parse_config(read_config(job.config))))
+        else:
+            left_out.setdefault(job.path.name, "it was not tested")
+    run_leaderboard(entrants, sweep, as_tested, left_out)
 
 
 def _require_same(config: RunConfig, job: RunFolder) -> None:

@@ -4,12 +4,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from rich.console import Console
 
-from opsarena.envs.factory import make_env
 from opsarena.envs.limits import limits_of
 from opsarena.envs.seeds import TEST
 from opsarena.envs.settings import EnvSettings, ForeignSettings
@@ -17,76 +15,103 @@ from opsarena.envs.tally import Episodes
 from opsarena.errors import UsageError
 from opsarena.evaluation.results import Result, compare, write_results
 from opsarena.evaluation.settings import EvalSettings
+from opsarena.policies.sb3_zip import SB3Zip
 from opsarena.policies.store import read_notes, require_fit
+from opsarena.report.images import draw_comparison
+from opsarena.report.pages import headline, write_run_report
+from opsarena.report.replay import Replay, Take, write_replay
 from opsarena.report.table import comparison_table, leaderboard_tables
 from opsarena.report.transcript import transcript
-from opsarena.training.config import flatten
+from opsarena.training.config import RunConfig, flatten, parse_config, read_config
 from opsarena.training.folder import RunFolder
+from opsarena.training.history import read_series
 from opsarena.training.judge import Judge
 from opsarena.training.tracking import Tracker
 
-SAMPLES = "samples.txt"
 WIDTH_OF_A_LOG = 160
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The first of `runs` is `trained`; any others go by their folders' names."""
+    """The first of `runs` is `trained`; any others go by their folders' or files' names."""
 
     env: EnvSettings
     eval: EvalSettings
     cost_limits: Mapping[str, float | None]
-    runs: Sequence[RunFolder]
+    runs: Sequence[RunFolder | SB3Zip]
 
-    def policies(self) -> dict[str, Path]:
-        """The policy folders to be tested, by their names in the table."""
-        folders = [run.best if self.eval.checkpoint == "best" else run.final for run in self.runs]
-        for run, folder in zip(self.runs, folders, strict=True):
-            if not folder.is_dir():
-                remedy = (
-                    "eval.checkpoint=final" if folder == run.best else f"eval.checkpoint=best, or resume={run.path}"
-                )
-                raise UsageError(f"{run.path} has no {folder.name}/. Try {remedy}.")
-        names = [f"run {number}: {run.path.name}" for number, run in enumerate(self.runs[1:], start=2)]
-        if not folders:
-            return {}
-        warm_start = self.runs[0].warm_start
-        return {
-            "trained": folders[0],
-            **dict(zip(names, folders[1:], strict=True)),
-            **({"warm_start": warm_start} if warm_start.is_dir() else {}),
-            "untrained": self.runs[0].untrained,
+    @property
+    def subject(self) -> RunFolder | None:
+        """The run that `trained` comes from, if it is one of ours."""
+        return self.runs[0] if self.runs and isinstance(self.runs[0], RunFolder) else None
+
+    def policies(self) -> dict[str, Path | SB3Zip]:
+        """What is to be tested, by its name in the table."""
+        policies = {
+            f"run {number}: {run.path.name}" if number > 1 else "trained": self._tested(run)
+            for number, run in enumerate(self.runs, start=1)
         }
+        if subject := self.subject:
+            policies |= {"warm_start": subject.warm_start} if subject.warm_start.is_dir() else {}
+            policies["untrained"] = subject.untrained
+        return policies
+
+    def _tested(self, run: RunFolder | SB3Zip) -> Path | SB3Zip:
+        if isinstance(run, SB3Zip):
+            return run
+        if (folder := run.policy(self.eval.checkpoint)).is_dir():
+            return folder
+        remedies = [f"eval.checkpoint={name}" for name in ("final", "best", "latest") if run.policy(name).is_dir()]
+        remedies += [f"resume={run.path}"] * (run.checkpoint.exists() or not remedies)
+        raise UsageError(f"{run.path} has no {folder.name}/. Try {', or '.join(remedies)}.")
 
 
 def env_label(env: EnvSettings) -> str:
     return env.id if isinstance(env, ForeignSettings) else f"{env.name} {env.task}"
 
 
+def run_label(config: RunConfig) -> str:
+    model = Path(config.model.name).name if config.model.kind == "language" else config.model.kind
+    return f"{config.algo.name} with {model} on {env_label(config.env)}"
+
+
 def open_judge(comparison: Comparison, device: torch.device) -> Judge:
     """Raises if any part of the comparison cannot be played."""
     judge = Judge(comparison.env, comparison.eval, TEST, comparison.eval.episodes, device)
-    for folder in comparison.policies().values():
-        require_fit(folder, judge.env.spaces)
+    for saved in comparison.policies().values():
+        if isinstance(saved, SB3Zip):
+            saved.require_fit(judge.env.spaces)
+        else:
+            require_fit(saved, judge.env.spaces)
     return judge
 
 
+def play_saved(judge: Judge, saved: Path | SB3Zip, replay: bool = False) -> tuple[Episodes, Take | None]:
+    """The policy is freed on return, so that one is in memory at a time."""
+    if isinstance(saved, SB3Zip):
+        player = saved.player(judge.settings.mode)
+        return judge.play(player), judge.replay(player) if replay else None
+    policy = judge.load(saved)
+    return judge.play_policy(policy), judge.replay(policy) if replay else None
+
+
 def run_test(comparison: Comparison, out: RunFolder, tracker: Tracker, device: torch.device) -> Result:
+    played, takes, subject = {}, {}, comparison.subject
     with closing(open_judge(comparison, device)) as judge:
-        folders = comparison.policies()
-        played = {
-            name: _play_saved(judge, folder, out.path / SAMPLES if name == "trained" else None)
-            for name, folder in folders.items()
-        }
+        for name, saved in comparison.policies().items():
+            played[name], take = play_saved(judge, saved, replay=name == "trained")
+            takes |= {name: take} if take else {}
         played |= {name: judge.play(player) for name, player in judge.baselines.items()}
-    notes = read_notes(folders["trained"]) if folders else {}
+        rival = "heuristic" if "heuristic" in judge.baselines else "random"
+        takes[rival] = judge.replay(judge.baselines[rival])
+    notes = read_notes(subject.policy(comparison.eval.checkpoint)) if subject else {}
     about = {
         "env": env_label(comparison.env),
         "env_version": judge.env.version,
         **{key: notes.get(key) for key in ("env_steps", "fork_steps", "train_seconds")},
         "episodes": comparison.eval.episodes,
         "mode": comparison.eval.mode,
-        "checkpoint": comparison.eval.checkpoint if folders else None,
+        "checkpoint": comparison.eval.checkpoint if subject else None,
         "opponent": comparison.eval.opponent if judge.opponent else None,
         "cost_limits": limits_of(judge.env, comparison.cost_limits) or None,
         "heuristic_used_as": notes.get("heuristic_used_as") or None,
@@ -94,17 +119,19 @@ def run_test(comparison: Comparison, out: RunFolder, tracker: Tracker, device: t
     result = {key: value for key, value in about.items() if value is not None} | compare(played)
     write_results(out.path, result, played)
     tracker.log(_test_metrics(result), notes.get("env_steps", 0))
-    tracker.upload(*(out.path / name for name in ("result.json", "episodes.csv", SAMPLES)), out.metrics)
+    simulator = None if isinstance(comparison.env, ForeignSettings) else comparison.env.name
+    _illustrate(out, result, {"simulator": simulator, "seed": int(judge.seeds[0]), "players": takes}, subject)
+    tracker.upload(*out.findings, out.metrics)
     return result
 
 
-def _play_saved(judge: Judge, folder: Path, samples: Path | None) -> Episodes:
-    """One policy is in memory at a time."""
-    policy: Any = judge.load(folder)
-    if samples and policy.blueprint.model.kind == "language":
-        with closing(make_env(judge.env_settings, 1)) as env:
-            samples.write_text(transcript(env, policy, int(judge.seeds[0]), judge.settings.mode), encoding="utf-8")
-    return judge.play_policy(policy)
+def _illustrate(out: RunFolder, result: Result, replay: Replay, subject: RunFolder | None) -> None:
+    write_replay(out.path / "replay.json", replay)
+    if samples := transcript(replay):
+        (out.path / "samples.txt").write_text(samples, encoding="utf-8")
+    draw_comparison(out.path / "comparison.png", {f"{result['env']}: test {result['measure']}": headline(result)})
+    title = run_label(parse_config(read_config(subject.config))) if subject else result["env"]
+    write_run_report(out.report, title, result, read_series(subject.metrics) if subject else {}, replay)
 
 
 def _test_metrics(result: Result) -> dict[str, float]:

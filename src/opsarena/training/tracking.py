@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
+from opsarena.imports import require_extra
 from opsarena.training.config import LoggerSettings
 from opsarena.training.folder import RunFolder
 from opsarena.training.history import Entry, append_entry, read_entries
+from opsarena.training.loggers import CsvFile, TensorBoard, WandbRun
 from opsarena.training.mlflow_store import MLflowRun
 
 log = logging.getLogger(__name__)
@@ -86,7 +88,7 @@ def tracking(
     settings: LoggerSettings, folder: RunFolder, parameters: Mapping[str, Any], sweep: RunFolder | None = None
 ) -> Iterator[Tracker]:
     """A tracker whose run is marked finished, killed or failed by the way the block ends."""
-    tracker = Tracker(folder, MLflowRun(settings, folder, parameters, sweep) if settings.name == "mlflow" else None)
+    tracker = Tracker(folder, _open_logger(settings, folder, parameters, sweep))
     status = "KILLED"
     try:
         yield tracker
@@ -96,3 +98,23 @@ def tracking(
         raise
     finally:
         tracker.close(status)
+
+
+def _open_logger(
+    settings: LoggerSettings, folder: RunFolder, parameters: Mapping[str, Any], sweep: RunFolder | None
+) -> Logger | None:
+    match settings.name:
+        case "mlflow":
+            return MLflowRun(settings, folder, parameters, sweep)
+        case "wandb":
+            return WandbRun(settings, folder, parameters, sweep)
+        case "tensorboard":
+            return TensorBoard(folder)
+        case "csv":
+            return CsvFile(folder)
+    return None
+
+
+def require_logger(settings: LoggerSettings) -> None:
+    if settings.name in ("wandb", "tensorboard"):
+        require_extra(settings.name, settings.name)

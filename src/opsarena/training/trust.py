@@ -1,9 +1,9 @@
-"""A saved run may name code to import. It is imported only with the user's say-so."""
+"""A saved run may name code to import, or a server to play on. Those are used only with the user's say-so."""
 
 import re
 from collections.abc import Collection
 
-from opsarena.envs.settings import EnvSettings, ForeignSettings
+from opsarena.envs.settings import EnvSettings, ForeignSettings, RemoteSettings
 from opsarena.errors import UsageError
 from opsarena.evaluation.settings import EvalSettings
 
@@ -20,6 +20,9 @@ def require_trust(env: EnvSettings, evaluation: EvalSettings, given: Collection[
         names = [str(name) for entry in env.wrappers for name in (entry if isinstance(entry, dict) else [entry])]
         if outside := [name for name in names if not _GYMNASIUM_WRAPPER.fullmatch(name)]:
             code["env.wrappers"] = str(outside)
+    if isinstance(env, RemoteSettings):
+        code.pop("env.id", None)  # a mere label
+        code["env.url"] = env.url
     for key, reference in code.items():
         if not any(key == named or key.startswith(f"{named}.") for named in given):
             raise UsageError(

@@ -40,17 +40,14 @@ class Validation:
         episodes = self.judge.play_policy(policy)
         point = interval(episodes[self.measure])
         self.curve.append({"env_steps": progress.env_steps, "share": progress.share, **point})  # type: ignore[dict-item]
-        rank = [
-            -_total_excess(episodes, progress.cost_limits),
-            point["mean"],
-        ]  # meeting the limits comes first
+        rank = [-_total_excess(episodes, progress.cost_limits), point["mean"]]  # meeting the limits comes first
         if rank > self.best:
             self.best = rank
             self.keep_best()
         shown = [name for name in episodes if name in ("return", "score") or "/" in name]
-        return {f"validation/{name}": float(episodes[name].mean()) for name in shown} | {
-            f"validation/baselines/{name}": level for name, level in self.baselines.items()
-        }
+        metrics = {name: float(episodes[name].mean()) for name in shown} | {"low": point["low"], "high": point["high"]}
+        metrics |= {f"baselines/{name}": level for name, level in self.baselines.items()}
+        return {f"validation/{name}": value for name, value in metrics.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {"curve": self.curve, "best": self.best}

@@ -5,6 +5,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from opsarena.envs.civic import kernel
 from opsarena.envs.civic.baselines import BEST_CONSTANTS, GAINS, feedback, variations
+from opsarena.envs.civic.scene import scene_of
 from opsarena.envs.civic.state import CEILING, COUNTRY, LEVERS, REWARD_PARTS, STATUS_QUO, SUBSIDIES, Seen
 from opsarena.envs.civic.tasks import TASKS, CivicTask
 from opsarena.envs.civic.text import CivicText
@@ -12,7 +13,7 @@ from opsarena.envs.curriculum import Curriculum
 from opsarena.envs.planner import Planner
 from opsarena.envs.simulator import Simulator
 from opsarena.envs.spaces import Codec, Spaces
-from opsarena.types import Bools, Floats, Ints, Observation, TextView
+from opsarena.types import Bools, Floats, Ints, Observation, Scene, TextView
 
 # Pairs, because Gymnasium would sort the keys of a dict.
 ACTIONS = Dict([*((name, Box(0, 1, (1,))) for name in LEVERS), ("subsidy_policy", Discrete(len(SUBSIDIES)))])
@@ -61,6 +62,9 @@ class Civic(Simulator[CivicTask]):
 
     def curriculum(self) -> Curriculum:
         return Curriculum(self.ladder(), promote_at=0.7, window=200, deadlines=(0.1, 0.2))
+
+    def scene(self, row: int) -> Scene:
+        return scene_of(self.states[row])
 
     def text_view(self) -> TextView:
         return CivicText()

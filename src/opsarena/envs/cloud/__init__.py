@@ -5,6 +5,7 @@ from gymnasium.spaces import Box, Discrete
 
 from opsarena.envs.cloud import kernel
 from opsarena.envs.cloud.baselines import PREFERENCE, THRESHOLDS, by_preference, triage
+from opsarena.envs.cloud.scene import scene_of
 from opsarena.envs.cloud.state import CEILING, CLOCK_FEATURES, FLEET, NOOP, REWARD_PARTS, SLOT_FEATURES, VERBS
 from opsarena.envs.cloud.tasks import SLOTS, TASKS, CloudTask
 from opsarena.envs.cloud.text import CloudText
@@ -12,7 +13,7 @@ from opsarena.envs.curriculum import Curriculum
 from opsarena.envs.planner import Planner
 from opsarena.envs.simulator import Simulator
 from opsarena.envs.spaces import Codec, Spaces
-from opsarena.types import Bools, Entities, Floats, Ints, Observation, TextView
+from opsarena.types import Bools, Entities, Floats, Ints, Observation, Scene, TextView
 
 UPTIME_WEIGHT, COST_WEIGHT, SECURITY_WEIGHT = 0.2, 0.5, 0.3
 
@@ -69,6 +70,9 @@ class Cloud(Simulator[CloudTask]):
 
     def curriculum(self) -> Curriculum:
         return Curriculum(self.ladder(), metric="win", promote_at=0.5, window=200, deadlines=(0.15, 0.3))
+
+    def scene(self, row: int) -> Scene:
+        return scene_of(self.states[row])
 
     def text_view(self) -> TextView:
         return CloudText()

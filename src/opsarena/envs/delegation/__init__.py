@@ -8,8 +8,9 @@ from gymnasium.spaces import Box, MultiDiscrete
 
 from opsarena.envs.curriculum import Curriculum
 from opsarena.envs.delegation import kernel, sight
-from opsarena.envs.delegation.bank import open_bank, splits_of
+from opsarena.envs.delegation.bank import bank_of_one, open_bank, splits_of
 from opsarena.envs.delegation.baselines import HABITS, PREFERENCES, by_preference, route
+from opsarena.envs.delegation.scene import scene_of
 from opsarena.envs.delegation.state import (
     CALL_IN_PARALLEL,
     CEILING,
@@ -38,7 +39,7 @@ from opsarena.envs.planner import Planner
 from opsarena.envs.simulator import Simulator
 from opsarena.envs.spaces import Codec, Spaces
 from opsarena.errors import UsageError
-from opsarena.types import Bools, Entities, Floats, Ints, Observation, TextView
+from opsarena.types import Bools, Entities, Floats, Ints, Observation, Scene, TextView
 
 
 class Delegation(Simulator[DelegationTask]):
@@ -68,6 +69,10 @@ class Delegation(Simulator[DelegationTask]):
                 f"{len(self.bank.specialists)} specialists can do. Each of the three splits needs one: "
                 "add tasks or specialists, or choose another env.task."
             )
+
+    def pose(self, text: str) -> None:
+        """From the next reset on, play this task alone."""
+        self.bank = bank_of_one(text, self.task)
 
     def begin(self, rows: Ints, seeds: Ints) -> None:
         kernel.begin(self.states, rows, self.bank.tables, splits_of(seeds))
@@ -119,6 +124,9 @@ class Delegation(Simulator[DelegationTask]):
         easier = list(self.tasks.values())[: list(self.tasks).index(self.task_name)]
         levels = [[(task, 1.0)] for task in (*easier, self.task) if not self.bank.empty_splits(task)]
         return Curriculum(levels, metric="return", promote_at=0.7, window=200, deadlines=(0.1, 0.2))
+
+    def scene(self, row: int) -> Scene:
+        return scene_of(self.states[row], self.bank)
 
     def text_view(self) -> TextView:
         return DelegationText(self.bank.specialists)

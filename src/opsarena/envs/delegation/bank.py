@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opsarena.envs.delegation.bank_file import SPLITS, Entry, read_entries
+from opsarena.envs.delegation.bank_file import LONGEST_TASK, SPLITS, Entry, read_entries
 from opsarena.envs.delegation.catalogue import DATA, DEFAULT_CATALOGUE, Specialist, read_catalogue
 from opsarena.envs.delegation.similarity import similarities
 from opsarena.envs.delegation.tasks import ENCODER, MOST_NEEDS, DelegationTask
 from opsarena.envs.seeds import TEST, VALIDATION
+from opsarena.errors import UsageError
 from opsarena.types import Bools, Floats, Ints
 
 DEFAULT_BANK = DATA / "bank.csv"
@@ -54,6 +55,17 @@ def open_bank(task: DelegationTask) -> Bank:
     if (task.catalogue, task.bank, task.encoder) == (None, None, ENCODER):
         return _default_bank()
     return _read_bank(task.catalogue, task.bank, task.encoder)
+
+
+def bank_of_one(text: str, task: DelegationTask) -> Bank:
+    """One unlabelled task, which every seed then draws."""
+    if not 0 < len(text := text.strip()) <= LONGEST_TASK:
+        raise UsageError(f"A task must have 1 to {LONGEST_TASK:,} characters.")
+    return _build(catalogue_of(task), [Entry(text, None, frozenset(), split) for split in SPLITS], task.encoder)
+
+
+def catalogue_of(task: DelegationTask) -> dict[str, Specialist]:
+    return read_catalogue(Path(task.catalogue or DEFAULT_CATALOGUE))
 
 
 @cache

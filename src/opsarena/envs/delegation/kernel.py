@@ -136,6 +136,7 @@ def enqueue(job: Record, slot: int, verb: int) -> None:
         pace = RETRY_PACE
     elif verb == SPAWN:
         job.spawned += 1
+        specialist.spawned = True
         specialist.vacant, specialist.reliability = False, between(job.luck, *SOUND)
         delay = job.task.spawn_time
     specialist.queued, specialist.duration = True, delay + pace * specialist.latency

@@ -55,6 +55,7 @@ SPECIALIST = np.dtype(
         # News, which lasts for one step.
         ("outcome", np.uint8),
         ("hint", np.int8),
+        ("spawned", np.uint8),  # not news: it lasts
         ("result", np.float32),
     ],
     align=True,

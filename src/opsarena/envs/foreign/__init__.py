@@ -1,1 +1,1 @@
-"""Other people's Gymnasium and PettingZoo environments, run as a batch."""
+"""Other people's Gymnasium, PettingZoo and OpenEnv environments, run as a batch."""

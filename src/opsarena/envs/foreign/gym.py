@@ -14,8 +14,8 @@ from opsarena.types import Floats
 
 
 class GymGame:
-    def __init__(self, settings: ForeignSettings) -> None:
-        self.env = wrapped(_make(settings), settings)
+    def __init__(self, env: gymnasium.Env, settings: ForeignSettings) -> None:
+        self.env = wrapped(env, settings)
         self.spaces = Spaces({"agent": Codec(self.env.observation_space, self.env.action_space)})
         self.time_limit = self.env.spec and self.env.spec.max_episode_steps
         has_masks = self.env.has_wrapper_attr("action_masks")
@@ -50,7 +50,7 @@ class GymGame:
         )
 
 
-def _make(settings: ForeignSettings) -> gymnasium.Env:
+def make_gym(settings: ForeignSettings) -> gymnasium.Env:
     """`id` is a registered id, `module:id` if a module registers it, or `module:Class`."""
     module, _, name = settings.id.rpartition(":")
     target: Any = settings.id

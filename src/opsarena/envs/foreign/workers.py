@@ -8,8 +8,9 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 from opsarena.envs.foreign.game import Frame, Game
-from opsarena.envs.foreign.gym import GymGame
-from opsarena.envs.settings import ForeignSettings
+from opsarena.envs.foreign.gym import GymGame, make_gym
+from opsarena.envs.settings import ForeignSettings, RemoteSettings
+from opsarena.imports import require_extra
 from opsarena.types import Floats
 
 FAILED_ROW = "opsarena_row"  # the attribute by which an exception says which game it came from
@@ -25,7 +26,12 @@ class Order(NamedTuple):
 
 def open_game(settings: ForeignSettings) -> Game:
     if settings.name == "gym":
-        return GymGame(settings)
+        return GymGame(make_gym(settings), settings)
+    if isinstance(settings, RemoteSettings):
+        require_extra("openenv", "openenv")
+        from opsarena.envs.foreign.remote import RemoteEnv
+
+        return GymGame(RemoteEnv(settings), settings)
     from opsarena.envs.foreign.zoo import open_zoo_game  # PettingZoo is imported only where it is used
 
     return open_zoo_game(settings)

@@ -8,6 +8,7 @@ from opsarena.envs.gov import grader, kernel
 from opsarena.envs.gov.baselines import HABITS, PREFERENCES, by_preference, manage
 from opsarena.envs.gov.observation import look
 from opsarena.envs.gov.planner import DayPlanner
+from opsarena.envs.gov.scene import scene_of
 from opsarena.envs.gov.state import (
     ADVANCE,
     CEILING,
@@ -23,7 +24,7 @@ from opsarena.envs.gov.tasks import MOST_SERVICES, TASKS, GovTask
 from opsarena.envs.gov.text import GovText
 from opsarena.envs.simulator import Simulator
 from opsarena.envs.spaces import Codec, Spaces
-from opsarena.types import Bools, Entities, Floats, Ints, Observation, TextView
+from opsarena.types import Bools, Entities, Floats, Ints, Observation, Scene, TextView
 
 # For each task, the levels that lead up to it: the shares of the easy, medium and hard tasks.
 MIXES = (
@@ -84,6 +85,9 @@ class Gov(Simulator[GovTask]):
         ]
         levels: list[Level] = [list(zip([*easier, self.task], mix, strict=False)) for mix in MIXES[position]]
         return Curriculum(levels, deadlines=DEADLINES[: len(levels) - 1])
+
+    def scene(self, row: int) -> Scene:
+        return scene_of(self.states[row], [service.name for service in self.task.services])
 
     def text_view(self) -> TextView:
         return GovText([service.name for service in self.task.services])

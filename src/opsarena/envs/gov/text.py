@@ -32,11 +32,7 @@ class GovText:
         self.names = [*names, *(f"(none {slot + 1})" for slot in range(len(names), MOST_SERVICES))]
 
     def instruction(self, agent: int) -> str:
-        return (
-            "You run a district office. Finish cases on time and treat the services fairly. "
-            f"Advance the day, assign an idle officer, set the queue order ({', '.join(ORDERS)}), "
-            "or name a service and request its documents, escalate a case or move an officer to it."
-        )
+        return "Run a district office: finish cases on time, and treat the services fairly."
 
     def describe(self, features: Floats, agent: int) -> str:
         order = ORDERS[features[Overview.URGENT_FIRST : Overview.CLEARANCE + 1].argmax()]

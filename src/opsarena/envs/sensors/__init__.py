@@ -11,6 +11,7 @@ from opsarena.envs.planner import Planner
 from opsarena.envs.sensors import grader, kernel, sight
 from opsarena.envs.sensors.baselines import DOCTRINES, POSTINGS, by_posting, share_out
 from opsarena.envs.sensors.levels import levels_through
+from opsarena.envs.sensors.scene import scene_of
 from opsarena.envs.sensors.state import (
     AGENTS,
     CEILING,
@@ -25,7 +26,7 @@ from opsarena.envs.sensors.tasks import SENSOR_SLOTS, TARGET_SLOTS, TASKS, Senso
 from opsarena.envs.sensors.text import SensorsText
 from opsarena.envs.simulator import Simulator
 from opsarena.envs.spaces import Codec, Spaces
-from opsarena.types import Bools, Entities, Floats, Ints, Observation, TextView
+from opsarena.types import Bools, Entities, Floats, Ints, Observation, Scene, TextView
 
 if TYPE_CHECKING:
     from opsarena.envs.team_view import TeamView
@@ -80,6 +81,9 @@ class Sensors(Simulator[SensorsTask]):
         easier = list(TASKS.values())[: list(TASKS).index(self.task_name)]
         levels = levels_through([*easier, self.task])
         return Curriculum(levels, metric="coordination_score", promote_at=0.72, demote_below=0.35, window=50)
+
+    def scene(self, row: int) -> Scene:
+        return scene_of(self.states[row])
 
     def text_view(self) -> TextView:
         return SensorsText()

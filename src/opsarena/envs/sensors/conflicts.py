@@ -3,11 +3,15 @@
 from opsarena.envs.compiled import Record, compiled
 from opsarena.envs.sensors.state import (
     ARBITRATION,
+    BY_CAPABILITY,
+    BY_COMMAND,
+    BY_PRIORITY,
     COMMAND,
     FIRST_TARGET,
     FORCED_ARBITRATION,
     HIGH,
     IDLE,
+    LEFT_STANDING,
     MISSED_PRIORITY,
     NONE,
     OVER_ASSIGNMENT,
@@ -54,8 +58,9 @@ def is_neglected(post: Record, slot: int) -> bool:
 
 
 @compiled
-def note(post: Record, sensor: Record, conflict: int) -> None:
-    sensor.in_conflict = True
+def note(post: Record, sensor: Record, conflict: int, settlement: int) -> None:
+    sensor.in_conflict, sensor.settlement = True, settlement
+    sensor.conflicts |= 1 << conflict
     post.conflicts[conflict] += 1
 
 
@@ -66,9 +71,9 @@ def fine(post: Record, reward: Floats, part: int, penalty: float) -> None:
 
 
 @compiled
-def withdraw(post: Record, sensor: Record, instead: int, rewards: Floats) -> None:
+def withdraw(post: Record, sensor: Record, instead: int, settlement: int, rewards: Floats) -> None:
     """Replace a claim that another sensor makes needless. Command answers for the sensor from here on."""
-    note(post, sensor, REDUNDANT_COVERAGE)
+    note(post, sensor, REDUNDANT_COVERAGE, settlement)
     fine(post, rewards[sensor.tasked_by], REDUNDANCY, post.task.redundancy_penalty)
     sensor.claim, sensor.tasked_by = instead, COMMAND
 
@@ -77,7 +82,7 @@ def withdraw(post: Record, sensor: Record, instead: int, rewards: Floats) -> Non
 def overrule(post: Record, sensor: Record, rewards: Floats) -> None:
     """Strike out a claim that priority and capability left standing. Only a tie is its agent's fault."""
     at_fault = sensor.owner if is_tied(post, sensor) else COMMAND
-    note(post, sensor, FORCED_ARBITRATION)
+    note(post, sensor, FORCED_ARBITRATION, BY_COMMAND)
     fine(post, rewards[at_fault], ARBITRATION, post.task.arbitration_penalty)
     sensor.claim, sensor.tasked_by = NONE, COMMAND
 
@@ -89,10 +94,10 @@ def take_proposals(post: Record, actions: Floats) -> None:
         heard = sensor.working and sensor.owner != post.silenced
         sensor.claim = slot_of(actions[sensor.owner, index]) if heard else NONE
         sensor.tasked_by = sensor.owner if heard else COMMAND
-        sensor.in_conflict = False
+        sensor.in_conflict, sensor.conflicts = False, 0
         for earlier in post.sensors[:index]:
             if earlier.owner == sensor.owner and earlier.claim == sensor.claim != NONE:
-                note(post, sensor, OVER_ASSIGNMENT)
+                note(post, sensor, OVER_ASSIGNMENT, LEFT_STANDING)
 
 
 @compiled
@@ -107,7 +112,7 @@ def settle_by_priority(post: Record, rewards: Floats) -> None:
                 if spare and delay(post, sensor, slot) < soonest:
                     quickest, soonest = index, delay(post, sensor, slot)
             if quickest != NONE:
-                withdraw(post, post.sensors[quickest], slot, rewards)
+                withdraw(post, post.sensors[quickest], slot, BY_PRIORITY, rewards)
 
 
 @compiled
@@ -117,7 +122,7 @@ def settle_by_capability(post: Record, rewards: Floats) -> None:
         for rival in sensors:
             slot = sensor.claim
             if rival.claim == slot != NONE and capability(post, rival, slot) > capability(post, sensor, slot):
-                withdraw(post, sensor, NONE, rewards)
+                withdraw(post, sensor, NONE, BY_CAPABILITY, rewards)
 
 
 @compiled
@@ -146,7 +151,7 @@ def settle_by_command(post: Record, rewards: Floats) -> None:
             if earlier.claim == later.claim != NONE:
                 loser = later if prevails(post, earlier, later) else earlier
                 if loser.tasked_by == COMMAND:
-                    withdraw(post, loser, NONE, rewards)
+                    withdraw(post, loser, NONE, BY_COMMAND, rewards)
                 else:
                     overrule(post, loser, rewards)
 
@@ -160,7 +165,7 @@ def note_misses(post: Record) -> None:
                 has_less = sensor.claim == NONE or post.targets[sensor.claim].priority < HIGH
                 spare = sensor.working and has_less and not sensor.in_conflict
                 if spare and delay(post, sensor, slot) < post.targets[slot].leaves_in:
-                    note(post, sensor, MISSED_PRIORITY)
+                    note(post, sensor, MISSED_PRIORITY, LEFT_STANDING)
                     break
 
 

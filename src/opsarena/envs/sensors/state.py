@@ -26,6 +26,8 @@ WATCH, TEAM, IDLE, REDUNDANCY, ARBITRATION = range(len(REWARD_PARTS))
 
 CONFLICTS = ("redundant_coverage", "over_assignment", "missed_priority", "forced_arbitration")
 REDUNDANT_COVERAGE, OVER_ASSIGNMENT, MISSED_PRIORITY, FORCED_ARBITRATION = range(len(CONFLICTS))
+SETTLEMENTS = ("left standing", "settled by priority", "settled by capability", "settled by command")
+LEFT_STANDING, BY_PRIORITY, BY_CAPABILITY, BY_COMMAND = range(len(SETTLEMENTS))
 
 TARGET = np.dtype(
     [
@@ -50,6 +52,8 @@ SENSOR = np.dtype(
         ("claim", np.int8),  # the slot that it will be assigned, as things stand
         ("tasked_by", np.int8),  # the agent who answers for that claim
         ("in_conflict", np.uint8),  # in this step
+        ("conflicts", np.uint8),  # a bit for each kind; this and the next are for the picture alone
+        ("settlement", np.uint8),
         ("position", np.float32),
         ("lock", np.float32),  # its progress towards the task's lock_time
     ],

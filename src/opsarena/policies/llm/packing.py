@@ -48,6 +48,12 @@ class TokenTree:
         return torch.from_numpy(np.unpackbits(bits, axis=1, count=size, bitorder="little")).bool()
 
 
+def common_length(one: Tokens, other: Tokens) -> int:
+    """How many nodes two contexts share."""
+    differences = (place for place, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs)
+    return next(differences, min(len(one), len(other)))
+
+
 class Reader(ABC):
     """A model reading some prompts, and whatever replies to them it is asked about.
 

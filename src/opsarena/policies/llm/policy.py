@@ -1,7 +1,7 @@
 """A language model as a policy: it reads the environment's text view, and its reply is the action."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,7 +18,7 @@ from opsarena.policies.llm.constrained import FieldByField, WholeTrie
 from opsarena.policies.llm.critic import ValueHead
 from opsarena.policies.llm.free import FreeText
 from opsarena.policies.llm.loading import load_model, pack_tokens
-from opsarena.policies.llm.packing import PackedReader, PlainReader, Reader, packing_is_exact
+from opsarena.policies.llm.packing import PackedReader, PlainReader, Reader, common_length, packing_is_exact
 from opsarena.policies.llm.prompts import Prompter, Turn
 from opsarena.policies.llm.tuning import Adapters, AllWeights
 from opsarena.policies.moments import Total
@@ -30,6 +30,8 @@ CRITICS_FILE = "critics.safetensors"
 
 
 class LanguagePolicy(Policy):
+    coarse = True
+
     def __init__(self, blueprint: Blueprint, device: torch.device) -> None:
         super().__init__(blueprint)
         assert isinstance(blueprint.model, LanguageSettings)
@@ -121,6 +123,9 @@ class LanguagePolicy(Policy):
         columns = (column.cpu().numpy() for column in (inputs.agent, inputs.features, inputs.mask, inputs.memory))
         return [self.prompters[agent].turn(*seen) for agent, *seen in zip(*columns, strict=True)]
 
+    def situations(self, inputs: Inputs) -> list[Hashable]:
+        return [(turn.grammar, turn.prompt, *turn.legal) for turn in self.turns(inputs)]
+
     def transcript(self, inputs: Inputs, actions: Tensor) -> list[tuple[str, str]]:
         """Each row's prompt as the model reads it, and its reply. `actions` is [rows, width]."""
         free = self.decoding if isinstance(self.decoding, FreeText) else None
@@ -130,16 +135,16 @@ class LanguagePolicy(Policy):
         ]
 
     def _packs(self, inputs: Inputs, turns: list[Turn], samples: int) -> list[Tensor]:
-        """The rows in packs of a capped size, each of which has one adapter."""
+        """The rows in packs of a capped size, each of which has one adapter. Like prompts go together."""
         agents, cap = inputs.agent.tolist(), pack_tokens(self.settings, self.device)
         packs: list[list[int]] = []
         size = 0
-        for row in sorted(range(len(turns)), key=agents.__getitem__):
+        for row in sorted(range(len(turns)), key=lambda row: (agents[row], turns[row].prompt)):
             turn, branches = turns[row], self.decoding.branches(turns[row], samples)
             tokens = sum(branches) + len(turn.prompt) * (1 if self.packed else max(1, len(branches)))
-            same_agent = bool(packs) and agents[packs[-1][-1]] == agents[row]
-            shared = len(self.prompters[agents[row]].opening) * (same_agent and self.packed)
-            if packs and (same_agent or self.copies == 1) and size + tokens - shared <= cap:
+            last = packs[-1][-1] if packs else row
+            shared = common_length(turns[last].prompt, turn.prompt) * self.packed
+            if packs and (agents[last] == agents[row] or self.copies == 1) and size + tokens - shared <= cap:
                 packs[-1].append(row)
                 size += tokens - shared
             else:

@@ -1,10 +1,13 @@
-"""The learning curve."""
+"""The main figures as PNG files, for wherever a page cannot go."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from textwrap import fill
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
+
+from opsarena.evaluation.statistics import Interval
 
 
 def draw_learning_curve(
@@ -27,6 +30,21 @@ def draw_learning_curve(
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right upper", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def draw_comparison(path: Path, panels: Mapping[str, Mapping[str, Interval]]) -> None:
+    """A panel under each title, with a row for each policy."""
+    heights = [1 + 0.3 * len(rows) for rows in panels.values()]
+    figure = Figure(figsize=(8, sum(heights)), layout="constrained")
+    all_axes = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
+    for axes, (title, rows) in zip(all_axes, panels.items(), strict=True):
+        places = range(0, -len(rows), -1)
+        axes.hlines(places, [row["low"] for row in rows.values()], [row["high"] for row in rows.values()], "grey")
+        axes.plot([row["mean"] for row in rows.values()], places, "o", color="black")
+        axes.set_yticks(places, [_literal(fill(name, 50)) for name in rows])
+        axes.set(title=_literal(title), xlabel="mean, with its 95% interval", ymargin=0.15)
+        axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 
 

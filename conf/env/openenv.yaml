@@ -1,0 +1,5 @@
+defaults:
+  - /schema/remote@_here_
+  - _self_
+
+url: ???

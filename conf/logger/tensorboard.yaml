@@ -1,0 +1,5 @@
+defaults:
+  - /schema/logger@_here_
+  - _self_
+
+name: tensorboard

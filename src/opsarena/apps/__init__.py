@@ -1,0 +1,1 @@
+"""The web app, the OpenEnv server and live delegation."""

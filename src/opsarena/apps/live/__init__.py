@@ -1,0 +1,1 @@
+"""Delegation with real specialists: a language model behind an OpenAI-compatible endpoint."""

@@ -1,0 +1,103 @@
+"""One visitor's episode, which they step by hand or leave to a policy."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opsarena.envs.baselines import baselines_of
+from opsarena.envs.factory import make_env, make_text_view
+from opsarena.envs.settings import EnvSettings
+from opsarena.envs.simulator import Simulator
+from opsarena.errors import UsageError, unknown
+from opsarena.policies.store import read_policy, require_fit
+from opsarena.report.pages import render
+from opsarena.report.replay import MOST_STEPS, Recorder
+from opsarena.types import Floats
+
+Picks = dict[tuple[int, int], float]  # by agent and field
+
+
+class Blank(NamedTuple):
+    """A field of an action in which there is a choice to make."""
+
+    agent: int
+    field: int
+    label: str
+    choices: list[tuple[str, float]]  # the legal ones: their words, and their values
+
+
+class Game:
+    def __init__(self, settings: EnvSettings, policy: str | Path, seed: int, task_text: str = "") -> None:
+        """`policy` is a baseline's name or a policy's folder."""
+        self.env: Any = make_env(settings, 1)
+        self.simulator = settings.name if isinstance(self.env, Simulator) else None
+        if task_text.strip() and hasattr(self.env, "pose"):
+            self.env.pose(task_text)
+        self.recorder = Recorder(self.env, make_text_view(settings, self.env.spaces))
+        if isinstance(policy, Path):
+            require_fit(policy, self.env.spaces)
+            player = self.recorder.narrated(read_policy(policy, env=settings), "greedy")
+        elif (player := baselines_of(self.env).get(policy)) is None:  # type: ignore[assignment]
+            raise unknown("policy", policy, baselines_of(self.env))
+        self.env.reset(np.array([seed]))
+        self.recorder.open()
+        self._rule = player(self.env, np.random.default_rng(seed))
+
+    @property
+    def over(self) -> bool:
+        return not self.env.observe().active.any() or len(self.recorder.frames) > MOST_STEPS
+
+    def blanks(self) -> list[Blank]:
+        return [] if self.over else [blank for blank in self._fields() if len(blank.choices) > 1]
+
+    def play_policy(self) -> None:
+        self._require_running()
+        self._step(self._rule(self.env.observe()))
+
+    def play_by_hand(self, picks: Picks) -> None:
+        """The policy looks at the step too, so that its memory keeps up."""
+        self._require_running()
+        actions = np.zeros((1, len(self.env.layout.agents), self.env.layout.action_size), dtype=np.float32)
+        for agent, field, label, choices in self._fields():
+            values = [value for _, value in choices]
+            if (pick := picks.get((agent, field), values[0])) not in values:
+                raise UsageError(f"That is not a legal choice for {label}.")
+            actions[0, agent, field] = pick
+        self._rule(self.env.observe())
+        self.recorder.overrule(actions)
+        self._step(actions)
+
+    def html(self) -> str:
+        frames, finished = self.recorder.frames, not self.env.observe().active.any()
+        score = self.env.grade(np.arange(1)).get("score", [None])[0] if finished else None
+        state = {"finished": finished, "cut": self.over and not finished, "score": score}
+        return render("game.html", frame=frames[-1], number=len(frames) - 1, simulator=self.simulator, **state)
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _fields(self) -> list[Blank]:
+        [masks], [active] = self.env.observe()[1:]
+        layout, fields = self.env.layout, []
+        for agent in np.flatnonzero(active).tolist():
+            replies = self.recorder.view.replies(agent)
+            grids = self.env.spaces.grids(agent, [len(words) for words in replies])
+            for field, (words, values) in enumerate(zip(replies, grids, strict=True)):
+                legal = masks[agent, layout.fields[field]] if field < len(layout.choices) else [True] * len(words)
+                choices = zip(words, values.tolist(), legal, strict=False)
+                label = layout.agents[agent] + f", field {field + 1}" * (len(replies) > 1)
+                fields.append(Blank(agent, field, label, [(_bare(text), value) for text, value, ok in choices if ok]))
+        return fields
+
+    def _step(self, actions: Floats) -> None:
+        observation = self.env.observe()
+        self.recorder.watch(observation, actions, self.env.step(actions))
+
+    def _require_running(self) -> None:
+        if self.over:
+            raise UsageError("The episode is over. Reset to play another.")
+
+
+def _bare(words: str) -> str:
+    return words.strip(" ,{}").removeprefix("Action: ")

@@ -1,0 +1,55 @@
+"""What the app lets a visitor choose from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from html import escape
+from pathlib import Path
+
+import gradio as gr
+
+from opsarena.envs.registry import simulator_class
+from opsarena.envs.settings import EnvSettings, SimulatorSettings
+from opsarena.errors import UsageError
+from opsarena.training.config import parse_env, read_config
+from opsarena.training.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Offer:
+    """An environment, and the words that name it on a command line."""
+
+    settings: EnvSettings
+    words: tuple[str, ...]
+
+    @property
+    def tasks(self) -> list[str]:
+        return list(simulator_class(self.settings.name).tasks) if isinstance(self.settings, SimulatorSettings) else []
+
+    def on(self, task: str | None) -> "Offer":
+        if not isinstance(self.settings, SimulatorSettings) or not task:
+            return self
+        return Offer(replace(self.settings, task=task), (*self.words, f"env.task={task}"))
+
+    def runs(self, root: Path) -> list[str]:
+        """The finished runs on this environment, within `root`, the newest first."""
+        names = []
+        for config in sorted([*root.glob("*/config.yaml"), *root.glob("*/*/config.yaml")], reverse=True):
+            with suppress(UsageError, KeyError, TypeError):  # whatever else is there is not a run
+                env = parse_env(read_config(config)["env"])
+                alike = all(getattr(env, key, None) == getattr(self.settings, key, None) for key in ("name", "id"))
+                if alike and RunFolder(config.parent).final.is_dir():
+                    names.append(config.parent.relative_to(root).as_posix())
+        return names
+
+    def task_choices(self) -> gr.Dropdown:
+        tasks = self.tasks
+        return gr.Dropdown(tasks, value=tasks[0] if tasks else None, label="Task", visible=bool(tasks))
+
+
+@contextmanager
+def shown_errors() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise gr.Error(escape(str(error)), print_exception=False) from error  # Gradio would read it as HTML

@@ -1,0 +1,67 @@
+"""The settings of the commands that are not runs: an environment, and a few keys of the command's own."""
+
+import socket
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field
+
+from opsarena.cli.composing import composed
+from opsarena.envs.settings import EnvSettings
+from opsarena.errors import UsageError, checking, unknown
+from opsarena.settings import settings
+from opsarena.training.config import parse_env
+
+T = TypeVar("T")
+
+Port = Annotated[int, Field(ge=1, le=65535)]
+
+
+@settings
+class Listening:
+    host: str = "127.0.0.1"
+    port: Port
+
+    def require_free(self) -> None:
+        try:
+            family = socket.getaddrinfo(self.host, self.port)[0][0]
+            socket.create_server((self.host, self.port), family=family).close()
+        except OSError as error:
+            raise UsageError(f"Cannot listen on {self.host}:{self.port} ({error}). Set host or port.") from error
+
+
+def asked_for_help(text: str | None) -> bool:
+    if asked := bool({"-h", "--help"} & set(sys.argv[1:])):
+        print(text)
+    return asked
+
+
+def take(words: list[str], *beginnings: str) -> list[str]:
+    """Remove and return the words that begin so."""
+    taken = [word for word in words if word.lstrip("+").startswith(beginnings)]
+    words[:] = [word for word in words if word not in taken]
+    return taken
+
+
+def environment(words: Sequence[str]) -> EnvSettings:
+    from opsarena.envs.factory import with_files_read  # Numba, which `--help` should not wait for
+
+    return with_files_read(parse_env(composed(words)["env"]))
+
+
+def options(kind: type[T], words: Sequence[str], section: str = "") -> T:
+    """From `KEY=VALUE` words, or `SECTION.KEY=VALUE`."""
+    prefix = f"{section}." * bool(section)
+    known = [prefix + field.name for field in fields(kind)]  # type: ignore[arg-type]
+    values: dict[str, Any] = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not equals:
+            raise UsageError(f"'{word}' must have the form KEY=VALUE.")
+        if key not in known:
+            raise unknown("key", key, known)
+        values[key.removeprefix(prefix)] = value
+    with checking(section):
+        return kind(**values)

@@ -1,0 +1,44 @@
+"""A run's model card for the Hub."""
+
+import re
+from string import punctuation
+
+import yaml
+
+from opsarena.evaluation.results import Result
+from opsarena.report.pages import headline
+from opsarena.report.table import spread
+
+
+def model_card(repo: str, title: str, base_model: str | None, result: Result | None, finished: bool) -> str:
+    metadata = {"pipeline_tag": "reinforcement-learning", "tags": ["opsarena", "reinforcement-learning"]}
+    if base_model and re.fullmatch(r"\w[\w.-]*/[\w.-]+", base_model):  # and not a folder
+        metadata["base_model"] = base_model
+    address = f"hf://{repo}" if finished else f"hf://{repo}/latest"
+    untested = "It has not been tested." if finished else "Training has not finished, so it has not been tested."
+    parts = [
+        f"---\n{yaml.safe_dump(metadata)}---",
+        f"# {_literal(title)}",
+        "A policy trained with opsarena. `config.yaml` holds all of its settings.",
+        f'```python\nimport opsarena\n\npolicy = opsarena.load_policy("{address}")\n```',
+        "## Results",
+        *(_results(result) if result else [untested]),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _results(result: Result) -> list[str]:
+    rows = [f"| policy | {result['measure']} | trained's lead |", "|---|---|---|"]
+    for name, interval in headline(result).items():
+        lead = spread(result["versus"][name], "+") if name in result["versus"] else ""
+        rows.append(f"| {_literal(name)} | {spread(interval)} | {lead} |")
+    method = (
+        f"After {result['env_steps']:,} steps of training, on {result['episodes']} paired test episodes of "
+        f"{_literal(result['env'])}, {result['mode']}, with 95% intervals."
+    )
+    notes = [f"Training used the heuristic as its {_literal(use)}." for use in result.get("heuristic_used_as", [])]
+    return [" ".join([method, *notes]), "\n".join(rows), "![The table as a figure](comparison.png)"]
+
+
+def _literal(text: str) -> str:
+    return "".join("\\" * (character in punctuation) + character for character in " ".join(text.split()))

@@ -1,0 +1,67 @@
+"""HTML. Every value is escaped on its way into a template, so users' and models' text stays text."""
+
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from opsarena.evaluation.results import Result
+from opsarena.files import replacing
+from opsarena.report import charts
+from opsarena.report.replay import Replay
+from opsarena.report.table import spread
+
+
+@cache
+def _templates() -> Environment:
+    """Named from the top of the package, since each simulator keeps its own picture."""
+    templates = Environment(
+        loader=FileSystemLoader(Path(__file__).parents[1]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"spread": spread, "figure": "{:.3g}".format}
+    return templates
+
+
+def render(template: str, **values: Any) -> str:
+    return _templates().get_template(f"report/templates/{template}").render(values)
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    """A page that needs no other file and no network."""
+    with replacing(path) as draft:
+        draft.write_text(render(template, plotly=Markup(get_plotlyjs()), **values), encoding="utf-8")
+
+
+def write_run_report(
+    path: Path, title: str, result: Result | None, series: charts.Series, replay: Replay | None
+) -> None:
+    comparison = result and charts.interval_chart(headline(result), result["measure"])
+    training = charts.training_charts(series)
+    write_page(path, "run.html", title=title, result=result, comparison=comparison, training=training, replay=replay)
+
+
+def write_sweep_report(
+    path: Path, result: Result, curves: Mapping[str, Mapping[str, charts.Points]], left_out: Mapping[str, str]
+) -> None:
+    """`curves` holds, for each task, each run's validations; `left_out` says why a job has no standing."""
+    figures = {
+        task: {
+            "standings": charts.interval_chart(headline(standings), standings["measure"]),
+            "curves": charts.curves_chart(curves.get(task, {}), f"validation {standings['measure']}"),
+        }
+        for task, standings in result["tasks"].items()
+    }
+    write_page(path, "sweep.html", title="Leaderboard", result=result, figures=figures, left_out=left_out)
+
+
+def headline(result: Result) -> dict[str, Any]:
+    """Each policy's interval, from a run's result or from one task's standings in a sweep's."""
+    return {name: policy.get("mean") or policy[result["measure"]] for name, policy in result["policies"].items()}

@@ -1,0 +1,140 @@
+"""One episode, step by step, as plain data: `replay.json`, and what the app shows."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from opsarena.envs.batch import BatchEnv, Player
+from opsarena.envs.simulator import Simulator
+from opsarena.evaluation.episodes import play
+from opsarena.files import replacing
+from opsarena.policies.actor import Actor
+from opsarena.policies.base import Policy
+from opsarena.types import Floats, Observation, Rule, Step, TextView
+
+FORMAT = 1
+MOST_STEPS = 500  # of a longer episode, only the beginning is kept
+MOST_DESCRIBED = 10_000  # features
+
+Frame = dict[str, Any]
+Take = dict[str, Any]
+"""One player's `frames`, the first of which is the opening position; and its episode's `length` and `return`."""
+Replay = dict[str, Any]
+"""The `simulator`, if any; the episode's `seed`; and a take for each of its `players`."""
+
+_LAST_NUMBER = re.compile(r"-?\d[\d.e+-]*(?=}?$)")
+
+
+class Recorder:
+    """Follows the first row of a batch. A frame holds a step's moves and rewards, and the state after it."""
+
+    def __init__(self, env: BatchEnv, view: TextView) -> None:
+        self.env, self.view = env, view
+        self.frames: list[Frame] = []
+        self._replies = [view.replies(agent) for agent in range(len(env.layout.agents))]
+        self._thoughts: dict[int, dict[str, Any]] = {}  # by agent, about the coming step
+        self._actor: Actor | None = None
+
+    def open(self) -> None:
+        """Call once the episode has been reset."""
+        self.frames = [{"moves": [], "rewards": {}, "reward": 0.0, "total": 0.0, **self._state()}]
+
+    def narrated(self, policy: Policy, mode: str) -> Player:
+        """The policy as a player, whose moves are recorded with what it thought of them."""
+
+        def player(env: BatchEnv, rng: np.random.Generator) -> Rule:
+            generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
+            actor = Actor(policy, env.size, generator, greedy=mode == "greedy")
+            self._actor = actor
+            return lambda observation: self._think(actor, observation)
+
+        return player
+
+    def overrule(self, actions: Floats) -> None:
+        """The narrated policy has just chosen, but `actions` are to be played. Those are what it remembers."""
+        self._thoughts = {}
+        if (actor := self._actor) and actor.policy.memory_size:
+            lanes = np.flatnonzero(self.env.observe().active)
+            actor.remember(lanes, actor.memory[lanes], torch.from_numpy(actions[0, lanes]))
+
+    def watch(self, observation: Observation, actions: Floats, step: Step) -> None:
+        thoughts, self._thoughts = self._thoughts, {}
+        if len(self.frames) > MOST_STEPS:
+            return
+        moves = [
+            {
+                "agent": self.env.layout.agents[agent],
+                "action": self.say(agent, actions[0, agent]),
+                "illegal": bool(step.illegal[0, agent]),
+                "reward": float(step.rewards[0, agent]),
+                **thoughts.get(agent, {}),
+            }
+            for agent in np.flatnonzero(observation.active[0]).tolist()
+        ]
+        rewards = dict(zip(self.env.reward_parts, step.reward_parts[0].mean(axis=0).tolist(), strict=True))
+        reward = sum(rewards.values())
+        total = self.frames[-1]["total"] + reward
+        self.frames.append({"moves": moves, "rewards": rewards, "reward": reward, "total": total, **self._state()})
+
+    def say(self, agent: int, action: Floats) -> str:
+        """In the text view's words, but with a continuous value as it was played, and not moved onto the grid."""
+        layout, replies = self.env.layout, self._replies[agent]
+        picks, amounts = np.split(action, [len(layout.choices)])
+        in_range = all(0 <= pick < len(words) for pick, words in zip(picks, replies, strict=False))
+        if not (in_range and np.isfinite(amounts).all()):
+            return "nothing usable"
+        words = [choices[int(pick)] for pick, choices in zip(picks, replies, strict=False)]
+        for amount, grid in zip(np.clip(amounts, layout.low, layout.high), replies[len(picks) :], strict=True):
+            words.append(_LAST_NUMBER.sub(f"{amount:.3g}", grid[0]))
+        return "".join(words).strip().removeprefix("Action: ")
+
+    @torch.no_grad()
+    def _think(self, actor: Actor, observation: Observation) -> Floats:
+        if not observation.active.any():
+            return actor(observation)
+        policy: Any = actor.policy
+        inputs, actions, output = actor.think(observation)
+        writes = policy.blueprint.model.kind == "language"
+        columns = {
+            "density" if policy.layout.low and not writes else "probability": (
+                output.distribution.log_prob(actions).sum(dim=(1, 2)).double().exp().nan_to_num().tolist()
+            ),
+            "entropy": output.distribution.entropy().tolist(),
+        }
+        if writes:
+            columns["prompt"], columns["reply"] = map(list, zip(*policy.transcript(inputs, actions[:, 0]), strict=True))
+        for row, agent in enumerate(inputs.agent.tolist()):
+            self._thoughts[agent] = {name: column[row] for name, column in columns.items()}
+        return actor.played(actions, observation.active)
+
+    def _state(self) -> dict[str, Any]:
+        if isinstance(self.env, Simulator):
+            return {"scene": self.env.scene(0)}
+        [features], layout = self.env.observe().features[:1], self.env.layout
+        if layout.features > MOST_DESCRIBED:
+            return {"seen": dict.fromkeys(layout.agents, f"{layout.features:,} numbers")}
+        # An agent that has not been shown anything yet has only zeros, which need not be an observation.
+        shown = features.any(axis=1) | self.env.observe().active[0]
+        return {
+            "seen": {layout.agents[agent]: self.view.describe(features[agent], agent) for agent in shown.nonzero()[0]}
+        }
+
+
+def record(recorder: Recorder, player: Player, seed: int, opponent: Player | None = None) -> Take:
+    """The other rows of the recorder's batch must be finished."""
+
+    def from_the_start(env: BatchEnv, rng: np.random.Generator) -> Rule:
+        recorder.open()
+        return player(env, rng)
+
+    episode = play(recorder.env, from_the_start, np.array([seed]), opponent, recorder.watch)
+    return {"length": int(episode["length"][0]), "return": float(episode["return"][0]), "frames": recorder.frames}
+
+
+def write_replay(path: Path, replay: Replay) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps({"format": FORMAT, **replay}, allow_nan=False), encoding="utf-8")
