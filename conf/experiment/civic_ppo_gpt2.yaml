@@ -5,7 +5,7 @@ defaults:
   - override /algo: ppo
   - override /model: gpt2
 
-total_steps: 800
+total_steps: 1200
 env:
   task: social_crisis
   curriculum:
@@ -14,10 +14,9 @@ algo:
   envs: 8
   rollout_steps: 5
   minibatches: 5
-  gamma: 0.8
+  gamma: 0.3  # with so few episodes, later rewards add more noise than signal
   gae_lambda: 0.5
-  value_weight: 0.2
-  learning_rate: 1e-4
+  value_weight: 0.05
   entropy_bonus: 0.01
 eval:
   episodes: 30

@@ -7,7 +7,7 @@ defaults:
   - override /model: smollm2_135m
 
 init_from: runs/gov_sft_smollm2
-total_steps: 1200
+total_steps: 2400
 env:
   task: district_backlog_easy
 algo:
@@ -16,8 +16,8 @@ algo:
   continuation: heuristic
   horizon: 90  # a day takes one to three steps, so a shorter horizon would favour ending the day
   gamma: 1.0
-  learning_rate: 5e-5
-  entropy_bonus: 0.1
+  learning_rate: 1.5e-4
+  entropy_bonus: 0.3
 eval:
-  episodes: 30
+  episodes: 60
   every: 0

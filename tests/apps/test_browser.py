@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -161,6 +162,7 @@ def test_the_app_compares_models_evaluates_them_and_stops_a_run(visit):
         wait_until(lambda: list(Path("runs").glob("*/checkpoints/last.ckpt")))
         press(page, "Stop")
         expect(page.locator("#output")).to_contain_text("Stopped and saved")
+        expect(command).to_have_value(re.compile("stopped: "))
 
         page.get_by_label("Steps").fill("30000")
         choose(page, "Models to compare", "set")

@@ -98,15 +98,17 @@ def test_a_dropped_connection_is_never_scored_or_quietly_reopened():
         def __init__(self):
             self.reset()
 
-    with serving(corridor(environment=Forgiving)) as server:
-        with closing(make_env(parse_env({"name": "openenv", "url": server.url}), 1)) as env:
-            env.reset(np.arange(1))
+    with (
+        serving(corridor(environment=Forgiving)) as server,
+        closing(make_env(parse_env({"name": "openenv", "url": server.url}), 1)) as env,
+    ):
+        env.reset(np.arange(1))
+        env.step(np.zeros((1, 1, 1)))
+        for connection in list(server.server_state.connections):
+            connection.loop.call_soon_threadsafe(connection.transport.abort)
+        time.sleep(0.3)  # so that the client has seen it close, and could open another
+        with pytest.raises(UsageError, match="was lost"):
             env.step(np.zeros((1, 1, 1)))
-            for connection in list(server.server_state.connections):
-                connection.loop.call_soon_threadsafe(connection.transport.abort)
-            time.sleep(0.3)
-            with pytest.raises(UsageError, match="was lost"):
-                env.step(np.zeros((1, 1, 1)))
     assert "No OpenEnv server answers" in refusal(train, f"{SMALL} env.url={server.url}")
 
 

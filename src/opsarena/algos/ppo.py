@@ -64,9 +64,10 @@ class PPO(Algorithm[PPOSettings]):
         weights = streams.new_tensor([1.0, *(-multiplier.value for multiplier in self.multipliers.values())])
         advantages = (streams * weights).sum(dim=1, keepdim=True)
 
-        moments = Moments(3).to(self.device)
-        moments.update(torch.cat([advantages, streams[:, :1], returns[:, :1]], dim=1), ranks.total)
-        self.means.add(1, explained_variance=1 - moments.variance[1] / moments.std[2].square())
+        moments = Moments(2 + len(weights)).to(self.device)
+        moments.update(torch.cat([advantages, returns[:, :1], streams], dim=1), ranks.total)
+        self.means.add(1, explained_variance=1 - moments.variance[2] / moments.std[1].square())
+        self.policy.shift_values(moments.mean[2:])
         advantages = (advantages - moments.mean[0]) / moments.std[0]
         return Batch(rollout.inputs, rollout.actions, rollout.log_probs.sum(dim=2), advantages, returns)
 

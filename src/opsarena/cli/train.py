@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from opsarena.cli.composing import CONF, for_hydra, group_list, readable_errors, resolved
+from opsarena.cli.composing import CONF, composed, for_hydra, group_list, readable_errors, resolved
 from opsarena.cli.exits import exit_status
 from opsarena.cli.overrides import apply_overrides, parse_overrides, take_trust
 from opsarena.errors import UsageError
@@ -46,8 +46,16 @@ def main() -> None:
             _resume(arguments)
         elif {"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments):
             _sweep(arguments)
-        else:
+        elif any(word.startswith("-") or "hydra" in word for word in arguments):
             _run_hydra(arguments)
+        else:  # Hydra's own entry point would compose the config twice
+            _train(parse_config(composed(arguments)))
+
+
+def _train(config: RunConfig, folder: RunFolder | None = None) -> None:
+    from opsarena.training.run import train
+
+    train(config, folder)
 
 
 def _run_hydra(arguments: list[str]) -> None:
@@ -58,18 +66,15 @@ def _run_hydra(arguments: list[str]) -> None:
 
 
 @hydra.main(config_path=CONF, config_name="train", version_base="1.3")
-def _job(composed: DictConfig) -> float | None:
+def _job(chosen: DictConfig) -> float | None:
     def make_config() -> RunConfig:
         with readable_errors():
-            return parse_config(resolved(composed))
+            return parse_config(resolved(chosen))
 
     with exit_status():  # again, since Hydra adds to any error, and a launcher may have brought us to another process
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             return sweep.run_job(make_config, RunFolder(Path(HydraConfig.get().runtime.output_dir)))
-        config = make_config()
-        from opsarena.training.run import train
-
-        train(config)
+        _train(make_config())
     return None
 
 
@@ -119,9 +124,7 @@ def _resume(arguments: list[str]) -> None:
         raise UsageError(f"Extending a run needs its checkpoint, and {reason}. Start a new run.")
     if not trust:
         require_trust(config.env, config.eval, overrides)
-    from opsarena.training.run import train
-
-    train(config, folder)
+    _train(config, folder)
 
 
 if __name__ == "__main__":

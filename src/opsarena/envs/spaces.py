@@ -1,6 +1,7 @@
 """Translate between Gymnasium's spaces and the flat vectors that policies use."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -83,9 +84,33 @@ class Codec:
     def features(self, observation: Any) -> Floats:
         if self.has_text:
             observation = as_numbers(self.seen_space, observation)
-        if isinstance(self._seen, Box):  # the common case, without Gymnasium's dispatch
-            return np.array(observation, dtype=np.float32).ravel()
-        return np.asarray(spaces.flatten(self._seen, observation), dtype=np.float32)
+        features = np.asarray(spaces.flatten(self._seen, observation), dtype=np.float32)
+        if features.size != len(self.measured):
+            raise UsageError(
+                f"An observation has {features.size} values, which does not fit the observation space "
+                f"{self.observation_space}."
+            )
+        return features
+
+    def all_features(self, observations: Sequence[Any]) -> Floats:
+        """[observations, features], with short cuts for the two common spaces."""
+        space, count = self.seen_space, len(observations)
+        if isinstance(space, Discrete):
+            features = np.zeros((count, space.n), dtype=np.float32)
+            features[np.arange(count), np.array(observations) - space.start] = 1
+            return features
+        if isinstance(space, Box):
+            with suppress(ValueError):  # `features` will say what does not fit
+                return np.array(observations, dtype=np.float32).reshape(count, len(self.measured))
+        return np.stack(list(map(self.features, observations)))
+
+    def all_masks(self, masks: Sequence[Any]) -> Bools:
+        shape = (sum(self.choices),)
+        if all(mask is None for mask in masks):
+            return np.ones((len(masks), *shape), dtype=np.bool_)
+        return np.array(
+            [mask if getattr(mask, "shape", None) == shape else self.mask(mask) for mask in masks], np.bool_
+        )
 
     def unflattened(self, features: Floats) -> Any:
         """The observation again, without any mask that it held."""
@@ -118,10 +143,13 @@ class Codec:
         return np.array(picks + amounts, dtype=np.float32)
 
     def decode(self, action: Floats) -> Any:
-        if isinstance(self.action_space, Discrete):
-            return int(action[0]) + int(self.action_space.start)
         fields = len(self.choices)
         return _assemble(self.action_space, iter(action[:fields]), iter(action[fields:]))
+
+    def decode_all(self, actions: Floats) -> list[Any]:
+        if isinstance(self.action_space, Discrete):
+            return (actions[:, 0].astype(int) + self.action_space.start).tolist()
+        return list(map(self.decode, actions))
 
 
 def _concatenated(value: Any) -> np.ndarray:
@@ -173,11 +201,6 @@ class Spaces:
 
     def features(self, agent: int, observation: Any) -> Floats:
         own = self.codecs[agent].features(observation)
-        if own.size != len(self.codecs[agent].measured):
-            raise UsageError(
-                f"An observation has {own.size} values, which does not fit the observation space "
-                f"{self.codecs[agent].observation_space}."
-            )
         missing = self.layout.features - own.size
         return np.pad(own, (0, missing)) if missing else own
 

@@ -94,6 +94,9 @@ class Policy(nn.Module, ABC):
     def values(self, inputs: Inputs) -> Tensor:
         return self(inputs).values
 
+    def shift_values(self, errors: Tensor) -> None:
+        """The values were `errors` [values] too low on average. A critic with few updates takes that in at once."""
+
     def situations(self, inputs: Inputs) -> Sequence[Hashable]:
         """For a `coarse` policy: a key for each row, which is equal for rows that it cannot tell apart."""
         raise NotImplementedError

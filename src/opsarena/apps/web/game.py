@@ -86,8 +86,16 @@ class Game:
             for field, (words, values) in enumerate(zip(replies, grids, strict=True)):
                 legal = masks[agent, layout.fields[field]] if field < len(layout.choices) else [True] * len(words)
                 choices = zip(words, values.tolist(), legal, strict=False)
-                label = layout.agents[agent] + f", field {field + 1}" * (len(replies) > 1)
-                fields.append(Blank(agent, field, label, [(_bare(text), value) for text, value, ok in choices if ok]))
+                key, colon, _ = words[0].partition('": ')  # of a JSON reply
+                shown = [
+                    (_bare(text.removeprefix(key + colon) if colon else text), value)
+                    for text, value, ok in choices
+                    if ok
+                ]
+                label = _bare(key) if colon else f"field {field + 1}" if len(replies) > 1 else "action"
+                fields.append(
+                    Blank(agent, field, f"{layout.agents[agent]}: " * (len(layout.agents) > 1) + label, shown)
+                )
         return fields
 
     def _step(self, actions: Floats) -> None:
@@ -100,4 +108,4 @@ class Game:
 
 
 def _bare(words: str) -> str:
-    return words.strip(" ,{}").removeprefix("Action: ")
+    return words.strip(' ,{}"').removeprefix("Action: ")

@@ -36,11 +36,7 @@ SEVERE = 0.75
 
 class CivicText:
     def instruction(self, agent: int) -> str:
-        return (
-            "You govern a country. Keep its economy sound and its people healthy, content and safe. "
-            f"Reply in JSON with subsidy_policy ({', '.join(SUBSIDIES)}) and, each from 0 to 1, "
-            f"{', '.join(LEVERS)}."
-        )
+        return "Govern a country: keep it prosperous, healthy, content and safe. Reply with your budget in JSON."
 
     def describe(self, features: Floats, agent: int) -> str:
         stage = STAGES[np.digitize(features[Seen.TURN], STAGE_STARTS)]

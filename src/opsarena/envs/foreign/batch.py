@@ -1,13 +1,14 @@
 """A batch of foreign environments. Their state is opaque, so it is restored by replaying the episode."""
 
 import logging
+from collections.abc import Callable
 from copy import copy
 from typing import Any, Self
 
 import numpy as np
 
 from opsarena.envs.batch import BatchEnv
-from opsarena.envs.foreign.game import Frame
+from opsarena.envs.foreign.game import Frames
 from opsarena.envs.foreign.workers import FAILED_ROW, Games, Order, Workers, open_game
 from opsarena.envs.settings import ForeignSettings
 from opsarena.errors import UsageError
@@ -77,22 +78,20 @@ class ForeignBatch(BatchEnv):
         )
         if not len(rows):
             return step
-        orders = [Order(row, None, [actions[row]]) for row in rows.tolist()]
-        for order in orders:
-            self._histories[order.row] += order.actions
-        frames = self._run(rows, orders)
-        step.reward_parts[rows, :, 0] = [frame.rewards for frame in frames]
-        step.truncated[rows] = [frame.truncated for frame in frames]
-        for row, frame in zip(rows.tolist(), frames, strict=True):
-            for name, cost in frame.costs.items():
+        for row, action in zip(rows.tolist(), actions[rows], strict=True):
+            self._histories[row].append(action)
+        frames = self._run(self._games.step, rows, actions[rows])
+        step.reward_parts[rows, :, 0], step.truncated[rows] = frames.rewards, frames.truncated
+        for row, costs in zip(rows.tolist(), frames.costs.tolist(), strict=True):
+            for name, cost in costs.items():
                 step.costs.setdefault(name, np.zeros(self.size))[row] = cost
-            if len(self._histories[row]) >= self._time_limit and any(frame.active):
+            if len(self._histories[row]) >= self._time_limit and self._active[row].any():
                 self._cut_short(row, step)
         step.done[rows] = ~self._active[rows].any(axis=1)
         step.truncated[~step.done] = False
-        self._require(np.isfinite(step.reward_parts).all(axis=(1, 2)), "a reward that is NaN or infinite")
+        self._require(np.isfinite(frames.rewards).all(axis=1), "a reward that is NaN or infinite", rows)
         for name, costs in step.costs.items():
-            self._require(np.isfinite(costs), f"a cost '{name}' that is NaN or infinite")
+            self._require(np.isfinite(costs[rows]), f"a cost '{name}' that is NaN or infinite", rows)
         return step
 
     def _cut_short(self, row: int, step: Step) -> None:
@@ -102,37 +101,34 @@ class ForeignBatch(BatchEnv):
             self._warn_of_limit = False
             log.warning("An episode was cut at %d steps. Set env.max_episode_steps to change that.", self._time_limit)
 
-    def _run(self, rows: Ints, orders: list[Order]) -> list[Frame]:
+    def _run(self, play: Callable[[list[int], Any], Frames], rows: Ints, arguments: Any) -> Frames:
         try:
-            frames = self._games.run(orders)
+            frames = play(rows.tolist(), arguments)
         except Exception as error:
             if (row := getattr(error, FAILED_ROW, None)) is not None:
                 error.add_note(f"{self.settings.id} raised that at {self._where(row)}.")
             raise
-        self._features[rows] = [frame.features for frame in frames]
-        self._mask[rows] = [frame.mask for frame in frames]
-        self._active[rows] = [frame.active for frame in frames]
-        self._scores[rows] = [np.nan if frame.score is None else frame.score for frame in frames]
-        self._require(np.isfinite(self._features).all(axis=(1, 2)), "an observation that is NaN or infinite")
+        self._features[rows], self._mask[rows], self._active[rows] = frames.features, frames.mask, frames.active
+        self._scores[rows] = frames.scores
+        self._require(np.isfinite(frames.features).all(axis=(1, 2)), "an observation that is NaN or infinite", rows)
         for field in self.layout.fields:
-            stuck = self._active & ~self._mask[..., field].any(axis=-1)
-            self._require(~stuck.any(axis=1), "an action mask that allows nothing")
+            stuck = frames.active & ~frames.mask[..., field].any(axis=-1)
+            self._require(~stuck.any(axis=1), "an action mask that allows nothing", rows)
         return frames
 
-    def _require(self, sound: Bools | np.bool_, fault: str) -> None:
+    def _require(self, sound: Bools | np.bool_, fault: str, rows: Ints) -> None:
         if not sound.all():
-            where = self._where(int(sound.argmin()))
+            where = self._where(rows[sound.argmin()])
             raise UsageError(f"{self.settings.id} gave {fault} at {where}. Fix that in the environment.")
 
     def _where(self, row: int) -> str:
         return f"step {len(self._histories[row])} of the episode with seed {self._seeds[row]}"
 
     def _replay(self, rows: Ints, seeds: Ints, histories: list[list[Floats]]) -> None:
-        orders = list(map(Order, rows.tolist(), seeds.tolist(), histories))
         self._seeds[rows] = seeds
-        for order in orders:
-            self._histories[order.row] = list(order.actions)
-        self._run(rows, orders)
+        for row, history in zip(rows.tolist(), histories, strict=True):
+            self._histories[row] = list(history)
+        self._run(self._games.replay, rows, list(map(Order, seeds.tolist(), histories)))
 
     def _restore(self, seeds: Ints, histories: list[list[Floats]], features: Floats, active: Bools) -> None:
         self._replay(np.arange(self.size), seeds, histories)

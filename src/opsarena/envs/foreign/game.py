@@ -1,7 +1,9 @@
 """What the batch needs of one foreign environment, whichever API it has."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
 
 from opsarena.envs.settings import ForeignSettings
 from opsarena.envs.spaces import Spaces
@@ -10,25 +12,39 @@ from opsarena.imports import user_object
 from opsarena.types import Bools, Floats
 
 
-class Frame(NamedTuple):
-    """An environment after a reset or a step. The first five have an item for each agent."""
+class Frames(NamedTuple):
+    """Some games after a reset or a step. The arrays begin [games, agents], but for the last two."""
 
-    features: list[Floats]
-    mask: list[Bools]
-    active: list[bool]  # all false once the episode is over
-    rewards: list[float]
-    truncated: list[bool]
-    costs: dict[str, float]
-    score: float | None
+    features: Floats
+    mask: Bools
+    active: Bools  # all false once the episode is over
+    rewards: Floats
+    truncated: Bools
+    scores: Floats  # NaN where there is none
+    costs: np.ndarray  # of dicts
+
+    @classmethod
+    def of(cls, rows: Iterable[Sequence[Any]]) -> Self:
+        """From each game's own seven values."""
+        return cls(*map(np.array, zip(*rows, strict=True)))
 
 
 class Game(Protocol):
+    """Playing is kept apart from translating, which is far quicker for many games at once."""
+
     spaces: Spaces
     time_limit: int | None  # the environment's own, if it declares one
+    running: bool
 
-    def reset(self, seed: int) -> Frame: ...
+    def moves(self, actions: Floats) -> Sequence[Any]:
+        """What `step` takes, for each of [games, agents, action_size]."""
 
-    def step(self, actions: Floats) -> Frame: ...
+    def reset(self, seed: int) -> Any: ...
+
+    def step(self, move: Any) -> Any: ...
+
+    def frames(self, outcomes: Sequence[Any]) -> Frames:
+        """From what `reset` or `step` returned, in this game or in others like it."""
 
     def close(self) -> None: ...
 

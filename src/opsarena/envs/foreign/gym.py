@@ -1,19 +1,25 @@
 """A Gymnasium environment as a game."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
+import numpy as np
 
-from opsarena.envs.foreign.game import Frame, costs_in, wrapped
+from opsarena.envs.foreign.game import Frames, costs_in, wrapped
 from opsarena.envs.settings import ForeignSettings
 from opsarena.envs.spaces import Codec, Spaces
 from opsarena.errors import UsageError
 from opsarena.imports import user_module
 from opsarena.types import Floats
 
+Outcome = tuple[Any, Any, float, bool, bool, Mapping[str, Any]]
+"""What Gymnasium's `step` returns, with the mask after the observation."""
+
 
 class GymGame:
+    running = False
+
     def __init__(self, env: gymnasium.Env, settings: ForeignSettings) -> None:
         self.env = wrapped(env, settings)
         self.spaces = Spaces({"agent": Codec(self.env.observation_space, self.env.action_space)})
@@ -21,33 +27,39 @@ class GymGame:
         has_masks = self.env.has_wrapper_attr("action_masks")
         self._action_masks = self.env.get_wrapper_attr("action_masks") if has_masks else None
 
-    def reset(self, seed: int) -> Frame:
-        observation, info = self.env.reset(seed=seed)
-        return self._frame(observation, 0.0, False, False, info)
+    def moves(self, actions: Floats) -> Sequence[Any]:
+        return self.spaces.codecs[0].decode_all(actions[:, 0])
 
-    def step(self, actions: Floats) -> Frame:
-        return self._frame(*self.env.step(self.spaces.decode(0, actions[0])))
+    def reset(self, seed: int) -> Outcome:
+        observation, info = self.env.reset(seed=seed)
+        return self._outcome(observation, 0.0, False, False, info)
+
+    def step(self, move: Any) -> Outcome:
+        return self._outcome(*self.env.step(move))
+
+    def frames(self, outcomes: Sequence[Outcome]) -> Frames:
+        observations, masks, rewards, terminated, truncated, infos = zip(*outcomes, strict=True)
+        ended, cut = np.array(terminated, dtype=np.bool_)[:, None], np.array(truncated, dtype=np.bool_)[:, None]
+        return Frames(
+            features=self.spaces.codecs[0].all_features(observations)[:, None],
+            mask=self.spaces.codecs[0].all_masks(masks)[:, None],
+            active=~(ended | cut),
+            rewards=np.array(rewards)[:, None],
+            truncated=cut & ~ended,
+            scores=np.array([info.get("score") for info in infos], dtype=float),
+            costs=np.array([info and costs_in(info) for info in infos]),
+        )
 
     def close(self) -> None:
         self.env.close()
 
-    def _frame(
-        self, observation: Any, reward: Any, terminated: bool, truncated: bool, info: Mapping[str, Any]
-    ) -> Frame:
-        spaces = self.spaces
-        if terminated and self._action_masks:  # it need not work once the episode is over
-            mask = None
+    def _outcome(self, observation: Any, reward: Any, terminated: bool, truncated: bool, info: Any) -> Outcome:
+        self.running = not (terminated or truncated)
+        if self._action_masks:
+            mask = None if terminated else self._action_masks()  # it need not work once the episode is over
         else:
-            mask = self._action_masks() if self._action_masks else spaces.offered_mask(0, observation, info)
-        return Frame(
-            features=[spaces.features(0, observation)],
-            mask=[spaces.mask(0, mask)],
-            active=[not (terminated or truncated)],
-            rewards=[float(reward)],
-            truncated=[bool(truncated and not terminated)],
-            costs=costs_in(info),
-            score=info.get("score"),
-        )
+            mask = self.spaces.offered_mask(0, observation, info)
+        return observation, mask, float(reward), terminated, truncated, info
 
 
 def make_gym(settings: ForeignSettings) -> gymnasium.Env:

@@ -4,10 +4,13 @@ import multiprocessing
 import os
 import signal
 import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
-from opsarena.envs.foreign.game import Frame, Game
+import numpy as np
+
+from opsarena.envs.foreign.game import Frames, Game
 from opsarena.envs.foreign.gym import GymGame, make_gym
 from opsarena.envs.settings import ForeignSettings, RemoteSettings
 from opsarena.imports import require_extra
@@ -17,10 +20,9 @@ FAILED_ROW = "opsarena_row"  # the attribute by which an exception says which ga
 
 
 class Order(NamedTuple):
-    """For one game: reset it if there is a `seed`, then play `actions` in turn."""
+    """For one game: reset it with `seed`, then play `actions` in turn."""
 
-    row: int
-    seed: int | None
+    seed: int
     actions: list[Floats]
 
 
@@ -44,30 +46,37 @@ class Games:
         self.settings = settings
         self.games: dict[int, Game] = {}
 
-    def run(self, orders: list[Order]) -> list[Frame]:
-        frames = []
-        for order in orders:
-            try:
-                frames.append(self._run(order))
-            except Exception as error:
-                setattr(error, FAILED_ROW, order.row)
-                raise
-        return frames
+    def replay(self, rows: list[int], orders: Sequence[Order]) -> Frames:
+        for row in rows:
+            if row not in self.games:
+                self.games[row] = open_game(self.settings)
+        return self._each(_replayed, rows, orders)
 
-    def _run(self, order: Order) -> Frame:
-        if order.row not in self.games:
-            self.games[order.row] = open_game(self.settings)
-        game = self.games[order.row]
-        frame = None if order.seed is None else game.reset(order.seed)
-        for actions in order.actions:
-            if frame is None or any(frame.active):  # a replay that has gone astray may end early
-                frame = game.step(actions)
-        assert frame is not None
-        return frame
+    def step(self, rows: list[int], actions: Sequence[Floats]) -> Frames:
+        game = self.games[rows[0]]
+        return self._each(type(game).step, rows, game.moves(np.asarray(actions)))
+
+    def _each(self, play: Callable[[Any, Any], Any], rows: list[int], arguments: Sequence[Any]) -> Frames:
+        outcomes = []
+        try:
+            for row, argument in zip(rows, arguments, strict=True):
+                outcomes.append(play(self.games[row], argument))
+        except Exception as error:
+            setattr(error, FAILED_ROW, row)
+            raise
+        return self.games[rows[0]].frames(outcomes)
 
     def close(self) -> None:
         while self.games:
             self.games.popitem()[1].close()
+
+
+def _replayed(game: Game, order: Order) -> Any:
+    outcome = game.reset(order.seed)
+    for move in game.moves(np.stack(order.actions)) if order.actions else ():
+        if game.running:  # a replay that has gone astray may end early
+            outcome = game.step(move)
+    return outcome
 
 
 class Workers:
@@ -77,12 +86,20 @@ class Workers:
         context = multiprocessing.get_context("spawn")
         self.pools = [ProcessPoolExecutor(1, context, _start, (settings,)) for _ in range(settings.workers)]
 
-    def run(self, orders: list[Order]) -> list[Frame]:
-        count = len(self.pools)
-        shares = [[order for order in orders if order.row % count == worker] for worker in range(count)]
-        jobs = [pool.submit(_call, "run", share) for pool, share in zip(self.pools, shares, strict=True)]
-        frames = [iter(job.result()) for job in jobs]
-        return [next(frames[order.row % count]) for order in orders]
+    def replay(self, rows: list[int], orders: Sequence[Order]) -> Frames:
+        return self._shared_out("replay", rows, orders)
+
+    def step(self, rows: list[int], actions: Sequence[Floats]) -> Frames:
+        return self._shared_out("step", rows, actions)
+
+    def _shared_out(self, method: str, rows: list[int], arguments: Sequence[Any]) -> Frames:
+        workers, jobs = np.array(rows) % len(self.pools), []
+        for worker in np.unique(workers):
+            share = np.flatnonzero(workers == worker)
+            work = [rows[index] for index in share], [arguments[index] for index in share]
+            jobs.append(self.pools[worker].submit(_call, method, *work))
+        order = workers.argsort(kind="stable").argsort()
+        return Frames(*(np.concatenate(column)[order] for column in zip(*(job.result() for job in jobs), strict=True)))
 
     def close(self) -> None:
         while self.pools:

@@ -1,17 +1,19 @@
 """PettingZoo's parallel and turn-based environments as games."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from pettingzoo import ParallelEnv
 
-from opsarena.envs.foreign.game import Frame, Game, costs_in, wrapped
+from opsarena.envs.foreign.game import Frames, Game, costs_in, wrapped
 from opsarena.envs.settings import ForeignSettings
 from opsarena.envs.spaces import Codec, Spaces
 from opsarena.errors import UsageError
 from opsarena.imports import user_module, user_object
 from opsarena.types import Floats
+
+Outcome = tuple[Any, ...]  # one game's row of `Frames`
 
 
 def open_zoo_game(settings: ForeignSettings) -> Game:
@@ -35,6 +37,7 @@ class ZooGame:
     """Remembers each agent's last observation, which stands while it waits and after it has left."""
 
     time_limit: int | None = None
+    running = False
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -42,6 +45,12 @@ class ZooGame:
         self.spaces = Spaces(
             {str(name): Codec(env.observation_space(name), env.action_space(name)) for name in self.agents}
         )
+
+    def moves(self, actions: Floats) -> Sequence[Floats]:
+        return list(actions)
+
+    def frames(self, outcomes: Sequence[Outcome]) -> Frames:
+        return Frames.of(outcomes)
 
     def close(self) -> None:
         self.env.close()
@@ -57,31 +66,32 @@ class ZooGame:
         self._features[index] = spaces.features(index, observation)
         self._masks[index] = spaces.mask(index, spaces.offered_mask(index, observation, info))
 
-    def _frame(self, acting: list[Any], rewards: Mapping[Any, float], infos: list[Mapping[str, Any]]) -> Frame:
+    def _outcome(self, acting: list[Any], rewards: Mapping[Any, float], infos: list[Mapping[str, Any]]) -> Outcome:
         """The team's cost is the sum of its agents', and its score their mean."""
         costs: dict[str, float] = {}
         for info in infos:
             for name, cost in costs_in(info).items():
                 costs[name] = costs.get(name, 0.0) + cost
         scores = [info["score"] for info in infos if "score" in info]
-        return Frame(
-            features=list(self._features),
-            mask=list(self._masks),
-            active=[name in acting for name in self.agents],
-            rewards=[float(rewards.get(name, 0.0)) for name in self.agents],
-            truncated=list(self._truncated),
-            costs=costs,
-            score=float(np.mean(scores)) if scores else None,
+        self.running = bool(acting)
+        return (
+            list(self._features),
+            list(self._masks),
+            [name in acting for name in self.agents],
+            [float(rewards.get(name, 0.0)) for name in self.agents],
+            list(self._truncated),
+            float(np.mean(scores)) if scores else np.nan,
+            costs,
         )
 
 
 class ParallelGame(ZooGame):
-    def reset(self, seed: int) -> Frame:
+    def reset(self, seed: int) -> Outcome:
         self._forget()
         observations, infos = self.env.reset(seed=seed)
         return self._after(observations, {}, infos)
 
-    def step(self, actions: Floats) -> Frame:
+    def step(self, actions: Floats) -> Outcome:
         moves = {
             name: self.spaces.decode(index, actions[index])
             for index, name in enumerate(self.agents)
@@ -92,28 +102,28 @@ class ParallelGame(ZooGame):
             self._truncated[self.agents.index(name)] = bool(truncated[name] and not terminated[name])
         return self._after(observations, rewards, infos)
 
-    def _after(self, observations: Mapping[Any, Any], rewards: Mapping[Any, float], infos: Any) -> Frame:
+    def _after(self, observations: Mapping[Any, Any], rewards: Mapping[Any, float], infos: Any) -> Outcome:
         present = [name for name in self.agents if name in observations]
         for name in present:
             self._see(name, observations[name], infos.get(name, {}))
-        return self._frame(self.env.agents, rewards, [infos.get(name, {}) for name in present])
+        return self._outcome(self.env.agents, rewards, [infos.get(name, {}) for name in present])
 
 
 class TurnGame(ZooGame):
     """A step is one agent's move."""
 
-    def reset(self, seed: int) -> Frame:
+    def reset(self, seed: int) -> Outcome:
         self._forget()
         self.env.reset(seed=seed)
         return self._next_turn({}, [])
 
-    def step(self, actions: Floats) -> Frame:
+    def step(self, actions: Floats) -> Outcome:
         mover = self.env.agent_selection
         index = self.agents.index(mover)
         self.env.step(self.spaces.decode(index, actions[index]))
         return self._next_turn(dict(self.env.rewards), [self.env.infos.get(mover, {})])
 
-    def _next_turn(self, rewards: Mapping[Any, float], infos: list[Mapping[str, Any]]) -> Frame:
+    def _next_turn(self, rewards: Mapping[Any, float], infos: list[Mapping[str, Any]]) -> Outcome:
         """See out the agents that have finished, up to the next one that must move."""
         while self.env.agents:
             name = self.env.agent_selection
@@ -121,7 +131,7 @@ class TurnGame(ZooGame):
             if observation is not None:
                 self._see(name, observation, info)
             if not (terminated or truncated):
-                return self._frame([name], rewards, infos)
+                return self._outcome([name], rewards, infos)
             self._truncated[self.agents.index(name)] = not terminated
             self.env.step(None)
-        return self._frame([], rewards, infos)
+        return self._outcome([], rewards, infos)

@@ -23,6 +23,7 @@ ANY = float("inf")
 TIMES: Levels = ((6.5, "last days"), (15.5, "late"), (ANY, "early"))  # by days left
 QUEUES: Levels = ((1.01, "quiet"), (2.5, "busy"), (5, "crowded"), (ANY, "swamped"))  # by cases per officer
 BLOCKS: Levels = ((0.5, ""), (2.5, "few blocked"), (4.5, "several blocked"), (ANY, "many blocked"))
+RISKS: Levels = ((11.5, "some risk"), (ANY, "danger"))  # by the stages that an escalation would take over
 LAGGING = 0.5
 
 
@@ -57,7 +58,7 @@ def _line(seen: Floats, name: str) -> str:
         _level(seen[Seen.READY] * MANY / (seen[Seen.STAFF] * FEW), QUEUES): True,
         "idle": seen[Seen.SPARE],
         _level(seen[Seen.BLOCKED] * FEW, BLOCKS): seen[Seen.BLOCKED],
-        "at risk": seen[Seen.RESCUABLE],
+        _level(seen[Seen.RESCUABLE_STAGES] * MANY, RISKS): seen[Seen.RESCUABLE],
         "urgent": seen[Seen.URGENT],
         "lagging": seen[Seen.LAG] > LAGGING,
         "surge": seen[Seen.SURGE],

@@ -30,6 +30,10 @@ class ValueHead(nn.Module):
         standardised = ((states - self.moments.mean) / self.moments.std).clamp(-NORMALISED_LIMIT, NORMALISED_LIMIT)
         return (standardised @ self.weight).float() + LEVEL_PACE * self.level
 
+    @torch.no_grad()
+    def shift(self, errors: Tensor) -> None:
+        self.level += errors / LEVEL_PACE
+
     def update_statistics(self, total: Total) -> None:
         """From the states that it has learnt from since the last call."""
         self.moments.update(torch.cat([self.weight.new_zeros(0, len(self.weight)), *self._seen]), total)

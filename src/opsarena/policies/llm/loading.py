@@ -40,6 +40,8 @@ def _load_weights(settings: LanguageSettings, config: Any, dtype: torch.dtype, d
     if hasattr(config, "quantization_config") and settings.lora is None:
         raise UsageError(f"{settings.name} is quantised, so it can be tuned only through model.lora.")
     options: dict[str, Any] = {}
+    if getattr(config, "activation_function", None) == "gelu_new":  # GPT-2's: the same function, in one kernel
+        options["activation_function"] = "gelu_pytorch_tanh"
     if device.type == "cpu" and dtype == torch.bfloat16:  # where the fused kernel is the slower one
         options["attn_implementation"] = "eager"
     if settings.four_bit and not hasattr(config, "quantization_config"):

@@ -100,6 +100,10 @@ class LanguagePolicy(Policy):
         size = self.layout.action_size
         return torch.cat([memory[:, :-size], actions[:, :size]], dim=1) if self.memory_size else memory
 
+    def shift_values(self, errors: Tensor) -> None:
+        for critic in self.critics:
+            cast(ValueHead, critic).shift(errors)
+
     def update_statistics(self, inputs: Inputs, total: Total) -> None:
         for critic in self.critics:
             cast(ValueHead, critic).update_statistics(total)

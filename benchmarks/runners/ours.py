@@ -1,0 +1,91 @@
+"""opsarena, as the command runs it: under Lightning, with checkpoints and MLflow."""
+
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
+from io import StringIO
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+VALIDATION_EVERY, SHARE_OF_HEURISTIC = 50_000, 0.95
+
+
+class Reached(BaseException):
+    """Ends a race to a score, with the seconds that training took."""
+
+
+def config_for(words, device, seed):
+    from opsarena.cli.composing import composed
+    from opsarena.training.config import parse_config
+
+    return parse_config(composed([*words.split(), f"trainer={'gpu' if device == 'cuda' else 'cpu'}", f"seed={seed}"]))
+
+
+@contextmanager
+def scratch():
+    with TemporaryDirectory() as folder, chdir(folder), redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+        yield
+
+
+def steps_per_second(words, device, seed, warm_up):
+    """By the clock, from the first logged line to the last, so logging and checkpoints count."""
+    from opsarena.training.history import read_entries
+    from opsarena.training.run import train
+
+    with scratch():
+        train(config_for(f"{words} eval.episodes=0 run_dir=run" + " total_steps=1" * warm_up, device, seed))
+        first, *_, last = read_entries(Path("run/metrics.jsonl"))[0]
+    return last.step / (last.time - first.time)
+
+
+def samples_per_second(words, device, seed, warm_up, packed=True):
+    from opsarena.policies.llm import policy
+
+    with patch.object(policy, "packing_is_exact", policy.packing_is_exact if packed else lambda model: False):
+        return config_for(words, device, seed).algo.group_size * steps_per_second(words, device, seed, warm_up)
+
+
+def races_per_second(device, seed, warm_up):
+    """One over the seconds that the default run trains for, until a validation is close enough to the heuristic."""
+    from opsarena.training.run import train
+    from opsarena.training.validation import Validation
+
+    if warm_up:
+        return steps_per_second("", device, seed, warm_up)
+    validate = Validation.run
+
+    def validate_and_check(self, policy, progress):
+        metrics = validate(self, policy, progress)
+        if metrics["validation/score"] >= SHARE_OF_HEURISTIC * self.baselines["heuristic"]:
+            raise Reached(progress.train_seconds)
+        return metrics
+
+    try:
+        with scratch(), patch.object(Validation, "run", validate_and_check):
+            train(config_for(f"eval.every={VALIDATION_EVERY}", device, seed))
+    except Reached as reached:
+        return 1 / reached.args[0]
+    return 0.0
+
+
+def share_of_matmul_rate(words, steps_a_second, device):
+    """The arithmetic in one iteration's matrix products, against what the device does on large ones."""
+    import torch
+    from torch.utils.benchmark import Timer
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from opsarena.algos.algorithm import Algorithm
+
+    counter, step, steps = FlopCounterMode(display=False), Algorithm.training_step, []
+
+    def counted(self, tick):
+        # The fused recurrent kernels would hide their products from the counter.
+        with counter, torch.backends.mkldnn.flags(enabled=False), torch.backends.cudnn.flags(enabled=False):
+            step(self, tick)
+        steps.append(self.progress.env_steps)
+
+    with patch.object(Algorithm, "training_step", counted):
+        steps_per_second(words, device, 0, warm_up=True)
+    size = 4096 if device == "cuda" else 1024
+    square = {"x": torch.randn(size, size, device=device)}
+    seconds = Timer("x @ x", globals=square, num_threads=torch.get_num_threads()).blocked_autorange().median
+    return counter.get_total_flops() / steps[-1] * steps_a_second / (2 * size**3 / seconds)

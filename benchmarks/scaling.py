@@ -1,0 +1,30 @@
+"""The cost of an iteration at ten times the work: `python -m benchmarks.scaling`. Use an idle machine."""
+
+import os
+import statistics
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+from benchmarks.runners.ours import config_for, steps_per_second
+
+RUNS = 3
+CASES = [
+    ("algo=ppo algo.target_kl=null", "algo.envs", 256),
+    ("algo=ppo env=gym env.id=CartPole-v1 algo.target_kl=null", "algo.envs", 16),
+    ("algo=grpo model=mlp", "algo.group_size", 8),
+    ("algo=grpo", "algo.group_size", 8),
+    ("algo=grpo", "algo.envs", 3),
+]
+
+
+def seconds_an_iteration(words):
+    algo = config_for(words, "cpu", 0).algo
+    rates = [steps_per_second(words, "cpu", seed, warm_up=True) for seed in range(RUNS)]
+    return algo.envs * algo.rollout_steps / statistics.median(rates)
+
+
+if __name__ == "__main__":
+    print("| run | key | seconds an iteration | at ten times | ratio |\n" + "|---" * 5 + "|")
+    for words, key, size in CASES:
+        small, large = (seconds_an_iteration(f"{words} {key}={size * scale}") for scale in (1, 10))
+        print(f"| `{words}` | `{key}={size}` | {small:.2f} | {large:.2f} | {large / small:.1f} |", flush=True)
