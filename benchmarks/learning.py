@@ -1,79 +1,112 @@
-"""Rerun the recipes in docs/results.md and print their rows: `python -m benchmarks.learning [RECIPE ...]`.
+"""Rerun the recipes in docs/results.md: `python -m benchmarks.learning [TABLE or RECIPE ...] [--write]`.
 
-Each run is a real `train.py` command, timed from start to exit. Runs are kept under `--out`, and a
-finished one is not run again, so several of these commands can share the work.
+A recipe is a real `train.py` sweep over its seeds. Sweeps are kept under `--out` and go on where they stopped, so
+several of these commands can share the work. The tables show whatever has finished there, with its number of seeds.
 """
 
 import argparse
-import json
-import shutil
+import re
+import statistics
 import subprocess
 import sys
-import time
 from pathlib import Path
 
+import numpy as np
+
+from benchmarks.recipes import LANGUAGE_MODELS, RECIPES, TABLES, TASKS
+from opsarena.evaluation import across_seeds
+from opsarena.evaluation.results import measure_of, read_episodes
+from opsarena.policies.store import read_notes
+from opsarena.report.table import spread
+
 ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "docs" / "results.md"
 RIVALS = ("untrained", "random", "blind", "heuristic")
-THREE, ONE = (0, 1, 2), (0,)
-TICTACTOE = "env=pettingzoo env.id=pettingzoo.classic.tictactoe_v3 eval.opponent=random eval.episodes=1000"
-RECIPES = {
-    "default": ("", THREE),
-    **{f"{env}_ppo": (f"experiment={env}_ppo", THREE) for env in ("cloud", "gov", "civic", "delegation", "sensors")},
-    "gov_ppo_lag": ("experiment=gov_ppo_lag", ONE),
-    "delegation_mlp": ("experiment=delegation_ppo model=mlp", ONE),
-    "cartpole": ("env=gym env.id=CartPole-v1 total_steps=200000", ONE),
-    "taxi": ("env=gym env.id=Taxi-v4 total_steps=500000 eval.episodes=1000", ONE),
-    "acrobot": ("env=gym env.id=Acrobot-v1", ONE),
-    "pendulum": ("env=gym env.id=Pendulum-v1", ONE),
-    "hidden_cartpole": ("env=gym env.id=CartPole-v1 env.wrappers=[benchmarks.hidden:NoVelocities] model=lstm", ONE),
-    "spread": ("env=pettingzoo env.id=mpe2.simple_spread_v3 total_steps=100000", ONE),
-    "tictactoe": (f"{TICTACTOE} total_steps=100000 algo.entropy_bonus=0.2 algo.entropy_schedule=constant", ONE),
-    "grpo": ("algo=grpo", ONE),
-    **{name: (f"experiment={name}", ONE) for name in ("civic_ppo_gpt2", "sensors_grpo_smollm2", "gov_sft_smollm2")},
-    "gov_grpo_smollm2": ("experiment=gov_grpo_smollm2 init_from={out}/gov_sft_smollm2-0", ONE),
-}
 
 
-def run(words, seed, folder):
-    """The run's result, and the seconds that the whole command took."""
-    timing = folder / "seconds.json"
-    if not timing.exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        start = time.perf_counter()
-        command = [
-            sys.executable,
-            "train.py",
-            *words.format(out=folder.parent).split(),
-            f"seed={seed}",
-            f"run_dir={folder}",
+class Runs:
+    """A recipe's tested runs. `played[policy]` is [seeds, episodes], in score or else in return."""
+
+    def __init__(self, sweep):
+        folders = sorted(path.parent for path in sweep.glob("*/episodes.csv"))
+        tests = list(map(read_episodes, folders))
+        self.seeds = len(folders)
+        self.played = {
+            name: np.stack([test[name][measure_of(*test.values())] for test in tests]) for name in (tests or [{}])[0]
+        }
+        self.seconds = [read_notes(folder / "policy")["train_seconds"] for folder in folders]
+
+    @property
+    def minutes(self):
+        return f"{statistics.median(self.seconds) / 60:.1f}"
+
+    def mean(self, policy="trained"):
+        return spread(across_seeds.mean([self.played[policy]]))
+
+    def lead(self, rival):
+        """Over [seeds, episodes] of the same test episodes."""
+        return spread(across_seeds.mean([self.played["trained"] - rival]), "+")
+
+
+def leads_table(names, out):
+    finished = {name: runs for name in names if (runs := Runs(out / name)).seeds}
+    rivals = [rival for rival in RIVALS if any(rival in runs.played for runs in finished.values())]
+    yield ["recipe", "seeds", "minutes", "result", *(f"lead over `{rival}`" for rival in rivals)]
+    for name, runs in finished.items():
+        yield [f"`{name}`", runs.seeds, runs.minutes, runs.mean(), *(runs.lead(runs.played[each]) for each in rivals)]
+
+
+def parity_table(names, out):
+    yield ["simulator", "seeds", "ours", "sb3-contrib", "our lead"]
+    for env in ("cloud", "gov"):
+        ours, theirs = Runs(out / f"{env}_by_ppo"), Runs(out / f"{env}_by_sb3_maskable")
+        if ours.seeds == theirs.seeds > 0:
+            yield [f"`{env}`", ours.seeds, ours.mean(), theirs.mean(), ours.lead(theirs.played["trained"])]
+
+
+def policies_table(names, out):
+    yield ["task", "random", "heuristic", "planner", "MLP", "LSTM", "language model"]
+    for env, task in TASKS.items():
+        learners = [
+            Runs(out / name) for name in (f"{env}_mlp_brief", f"{env}_lstm_brief", LANGUAGE_MODELS.get(env, "-"))
         ]
-        subprocess.run(command, cwd=ROOT, check=True, stdout=sys.stderr)
-        timing.write_text(json.dumps(time.perf_counter() - start))
-    result = folder / "result.json"
-    return result.exists() and json.loads(result.read_text()), json.loads(timing.read_text())
+        if (first := learners[0]).seeds:
+            planner = first.mean("planner") if "planner" in first.played else f"{first.mean('oracle')}, an oracle"
+            trained = [f"{runs.mean()} in {runs.minutes} min" if runs.seeds else "" for runs in learners]
+            yield [f"`{env}` `{task}`", first.mean("random"), first.mean("heuristic"), planner, *trained]
 
 
-def row(name, seed, result, seconds):
-    """The recipe, its seed and minutes, the trained policy's mean, and its lead over each of `RIVALS`."""
-    cells = [f"`{name}`", str(seed), f"{seconds / 60:.1f}"]
-    if result:
-        digits = 3 if result["measure"] == "score" else 2
-        cells.append(f"{result['policies']['trained'][result['measure']]['mean']:.{digits}f}")
-        leads = (result["versus"][rival] for rival in RIVALS if rival in result["versus"])
-        cells += ["{mean:+.{0}f} [{low:+.{0}f}, {high:+.{0}f}]".format(digits, **lead) for lead in leads]
-    return f"| {' | '.join(cells)} |"
+def markdown(table, out):
+    header, *rows = {"parity": parity_table, "policies": policies_table}.get(table, leads_table)(TABLES[table], out)
+    lines = [f"| {' | '.join(map(str, row))} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]]) if rows else None
+
+
+def run(name, most_seeds, out):
+    words, seeds = RECIPES[name]
+    seeds = ",".join(map(str, range(min(seeds, most_seeds))))
+    command = ["train.py", "-m", *words.format(out=out).split(), f"seed={seeds}", f"run_dir={out / name}"]
+    subprocess.run([sys.executable, *command], cwd=ROOT, check=True, stdout=sys.stderr)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=", ".join(RECIPES))
-    parser.add_argument("--seed", type=int, action="append", help="in place of the recipe's own seeds")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join([*TABLES, *RECIPES]))
+    parser.add_argument("--seeds", type=int, default=5, help="at most; 0 runs nothing")
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
+    parser.add_argument("--write", action="store_true", help="replace these recipes' tables in docs/results.md")
     args = parser.parse_args()
-    for name in args.recipes or RECIPES:
-        words, seeds = RECIPES[name]
-        for seed in args.seed or seeds:
-            print(row(name, seed, *run(words, seed, args.out.absolute() / f"{name}-{seed}")), flush=True)
+    out, chosen = args.out.absolute(), [each for name in args.names or TABLES for each in TABLES.get(name, [name])]
+    if unknown := [name for name in chosen if name not in RECIPES]:
+        parser.error(f"there is no table or recipe {unknown[0]}")
+    for name in chosen if args.seeds else ():
+        run(name, args.seeds, out)
+    for table, recipes in TABLES.items():
+        if recipes.keys() & set(chosen) and (text := markdown(table, out)):
+            print(text, end="\n\n")
+            if args.write:
+                marked = re.compile(f"(?<=<!-- {table} -->\n)(\\|.*\n)*")
+                RESULTS.write_text(marked.sub(f"{text}\n", RESULTS.read_text()))
 
 
 if __name__ == "__main__":

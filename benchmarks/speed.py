@@ -46,9 +46,10 @@ def grpo(words, peer, **options):
 CASES = {
     "ppo_cloud": ppo(CLOUD),
     "ppo_cloud_kernel": ppo(CLOUD, envs=sb3.kernel_envs),
-    "ppo_cartpole": ppo(CARTPOLE),
+    "ppo_cartpole": ppo(f"{CARTPOLE} env.vectorised=true"),
+    "ppo_cartpole_plain": ppo(CARTPOLE),
     "ppo_taxi": ppo(CARTPOLE.replace("CartPole-v1", "Taxi-v4")),
-    "lstm_cartpole": ppo(f"{CARTPOLE} model=lstm total_steps=24576"),
+    "lstm_cartpole": ppo(f"{CARTPOLE} env.vectorised=true model=lstm total_steps=32768"),
     "defaults_cartpole": Case(
         "steps/s",
         partial(ours.steps_per_second, "env=gym env.id=CartPole-v1 total_steps=16384"),

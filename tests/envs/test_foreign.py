@@ -4,13 +4,16 @@ import gymnasium
 import numpy as np
 import pytest
 
+from opsarena.algos.rollout import collect
 from opsarena.envs.baselines import noop, random
 from opsarena.envs.foreign import batch
 from opsarena.envs.foreign.batch import ForeignBatch, NotReplayable
 from opsarena.envs.seeds import TEST, TRAINING, VALIDATION, held_out_seeds
 from opsarena.envs.settings import ForeignSettings
+from opsarena.envs.tally import join
 from opsarena.errors import UsageError
 from opsarena.evaluation.episodes import play
+from support.runs import refusal, stirred_arena, train
 
 SEEDS = np.arange(5)
 
@@ -101,3 +104,19 @@ def test_the_streams_of_seeds_are_disjoint():
     assert len(set(seeds)) == 1000
     assert all(seed in TEST for seed in seeds.tolist())
     assert held_out_seeds(TEST, 3, 10).tolist() == seeds[:10].tolist()
+
+
+def test_a_vectorised_environment_gives_whole_episodes_and_no_false_step():
+    _, arena = stirred_arena("env=gym env.id=CartPole-v1 env.vectorised=true env.max_episode_steps=15 algo.envs=3")
+    arena.restart()
+    rollout = collect(arena, 200)
+    episodes = join(arena.finished)
+    assert (episodes["return"] == episodes["length"]).all() and episodes["length"].max() == 15
+    assert rollout.rewards.sum() == arena.steps == rollout.inputs.rows < 600
+    assert (rollout.inputs.features[:, 2].abs() < 0.21).all()  # no decision is made with the pole down
+    assert 0 < np.count_nonzero(rollout.bootstraps) <= (episodes["length"] == 15).sum()
+
+
+@pytest.mark.parametrize(("words", "cause"), [("env.id=Taxi-v4", "no vector form"), ("algo=reinforce", "algo=ppo")])
+def test_vectorised_is_refused_where_it_cannot_work(words, cause):
+    assert cause in refusal(train, f"env=gym env.id=CartPole-v1 env.vectorised=true {words}")

@@ -32,34 +32,36 @@ class Rollout(NamedTuple):
 def collect(arena: Arena, steps: int | None, costs: Sequence[str] = ()) -> Rollout:
     """Play for `steps`, restarting episodes as they end; with None, play the running episodes out."""
     env, actor = arena.env, arena.actor
-    decisions, outcomes = [], []
-    for _ in count() if steps is None else range(steps):
+    decisions, outcomes, bootstraps = [], [], {}
+    for number in count() if steps is None else range(steps):
         observation = env.observe()
         if not observation.active.any():
             break
         inputs, actions, output = actor.think(observation)
         step = arena.step(actor.played(actions, observation.active))
-        values = spread(output.values, observation.active)
-        bootstraps = _values(actor, env.observe(), step.truncated) if step.truncated.any() else 0 * values
-        done = np.repeat(step.done[:, None], actor.agents, axis=1)
-        decisions.append((inputs, actions, output.distribution.log_prob(actions)))
-        outcomes.append((_streams(arena, step, costs), values, observation.active, done, bootstraps))
+        decisions.append((inputs, actions, output.distribution.log_prob(actions), output.values))
+        outcomes.append((_streams(arena, step, costs), observation.active, step.done))
+        if step.truncated.any():
+            bootstraps[number] = _values(actor, env.observe(), step.truncated)
         if steps is not None and step.done.any():
             arena.restart()
 
     last = env.observe()
-    all_inputs, all_actions, log_probs = zip(*decisions, strict=True)
-    rewards, all_values, acted, all_done, all_bootstraps = map(list, zip(*outcomes, strict=True))
+    all_inputs, *columns = zip(*decisions, strict=True)
+    inputs, (actions, log_probs, values) = Inputs.join(all_inputs), map(torch.cat, columns)
+    rewards, acted, done = zip(*outcomes, strict=True)
+    seen = spread(actor.policy.values(inputs) if actor.policy.values_later else values, np.stack(acted))
+    nothing = np.zeros_like(seen[0])
     rollout = Rollout(
-        inputs=Inputs.join(all_inputs),
-        actions=torch.cat(all_actions),
-        log_probs=torch.cat(log_probs),
+        inputs=inputs,
+        actions=actions,
+        log_probs=log_probs,
         at=np.nonzero(_by_lane(acted)),  # type: ignore[arg-type]
         rewards=_by_lane(rewards),
-        values=_by_lane([*all_values, _values(actor, last, last.active)]),
+        values=_by_lane([*seen, _values(actor, last, last.active)]),
         acted=_by_lane([*acted, last.active]),
-        done=_by_lane(all_done),
-        bootstraps=_by_lane(all_bootstraps),
+        done=np.repeat(done, actor.agents, axis=1),
+        bootstraps=_by_lane([bootstraps.get(number, nothing) for number in range(len(seen))]),
     )
     return _in_sequences(rollout) if actor.policy.recurrent else rollout
 

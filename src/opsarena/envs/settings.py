@@ -36,6 +36,7 @@ class ForeignSettings:
     noop_action: Any = None
     max_episode_steps: Count | None = None
     workers: Natural = 0  # subprocesses; 0 steps the environments in this process
+    vectorised: bool = False  # train on the environment's own `VectorEnv`
     text: dict[str, Any] = field(default_factory=dict)  # words for a language model; see `Wording`
     text_file: str | None = None  # more of them, in YAML
 

@@ -105,6 +105,8 @@ class Recalling:
 
 def spread(rows: Tensor, active: Bools) -> Floats:
     """From [rows, columns], for the active agents, to [envs, agents, columns]."""
+    if len(rows) == active.size:
+        return rows.cpu().numpy().reshape(*active.shape, rows.shape[-1]).copy()
     columns = np.zeros((*active.shape, rows.shape[-1]), dtype=np.float32)
     columns[active] = rows.cpu().numpy()
     return columns

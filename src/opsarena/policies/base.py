@@ -70,6 +70,7 @@ class Policy(nn.Module, ABC):
     memory_size: int = 0
     recurrent: bool = False  # it learns through its memory, and so from whole sequences
     exact: bool = True  # its distribution covers every action, and not just some given ones
+    values_later: bool = False  # `choose` gives no values, as they are cheaper for a whole rollout at once
     sees_team: bool = False
     coarse: bool = False  # many observations are the same to it; see `situations`
 

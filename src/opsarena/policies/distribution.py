@@ -18,6 +18,11 @@ IMPOSSIBLE = -1e9
 _HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 
 
+def probabilities(log_probs: Tensor) -> Tensor:
+    """The same as `exp`, which some processors take thirty times as long over where a choice is `IMPOSSIBLE`."""
+    return log_probs.softmax(dim=-1)
+
+
 def draw(log_probs: Tensor, count: int, generator: torch.Generator | None) -> Tensor:
     """[rows, choices] -> [rows, count] indices: samples, or without a generator the likeliest.
 
@@ -25,7 +30,7 @@ def draw(log_probs: Tensor, count: int, generator: torch.Generator | None) -> Te
     """
     if generator is None:
         return log_probs.argmax(dim=-1, keepdim=True).expand(-1, count)
-    cumulative = log_probs.detach().exp().cumsum(dim=-1)
+    cumulative = probabilities(log_probs.detach()).cumsum(dim=-1)
     draws = torch.rand(len(log_probs), count, generator=generator).to(log_probs.device) * (1 - 1e-6)
     return torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
 
@@ -64,7 +69,7 @@ class Distribution:
 
     def entropy(self) -> Tensor:
         """[rows], exact."""
-        terms = [-(log_probs.exp() * log_probs).sum(dim=-1) for log_probs in self.fields]
+        terms = [-(probabilities(log_probs) * log_probs).sum(dim=-1) for log_probs in self.fields]
         if self.mean.shape[1]:
             terms.append(self.gaussian_entropy())
         return sum(terms[1:], terms[0])
@@ -78,7 +83,7 @@ class Distribution:
         shift = (self.mean - other.mean) / other.log_std.exp()
         total = (((2 * log_ratio).exp() + shift.square() - 1) / 2 - log_ratio).sum(dim=-1)
         for ours, theirs in zip(self.fields, other.fields, strict=True):
-            total = total + (ours.exp() * (ours - theirs)).sum(dim=-1)
+            total = total + (probabilities(ours) * (ours - theirs)).sum(dim=-1)
         return total
 
     @classmethod
@@ -106,10 +111,10 @@ class Replies:
         return self._by_token(self.steps.gather(1, self.taken[:, None])[:, 0])
 
     def entropy(self) -> Tensor:
-        return self._by_row(-(self.steps.exp() * self.steps).sum(dim=1))
+        return self._by_row(-(probabilities(self.steps) * self.steps).sum(dim=1))
 
     def kl(self, other: Self) -> Tensor:
-        return self._by_row((self.steps.exp() * (self.steps - other.steps)).sum(dim=1))
+        return self._by_row((probabilities(self.steps) * (self.steps - other.steps)).sum(dim=1))
 
     @classmethod
     def join(cls, parts: Sequence[Self], order: Tensor) -> Self:

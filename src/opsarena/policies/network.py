@@ -44,6 +44,7 @@ class NetworkPolicy(Policy):
             for _ in range(copies if blueprint.values else 0)
         )
         self.recurrent = settings.kind == "lstm"
+        self.values_later = not self.recurrent
         self._tower_memory = 2 * settings.memory * self.recurrent
         self.memory_size = self._tower_memory * (2 if blueprint.values else 1)
         self.log_std = nn.Parameter(torch.full((copies, len(layout.low)), math.log(settings.initial_std)))
@@ -68,19 +69,36 @@ class NetworkPolicy(Policy):
         return SetNetwork(self.settings, inputs, entities, groups, gain)
 
     def forward(self, inputs: Inputs, actions: Tensor | None = None) -> Output:
-        features = self.normalised(inputs.features)
-        if self.identities:
-            features = torch.cat([nn.functional.one_hot(inputs.agent, self.identities), features], dim=1)
+        features = self._identified(inputs)
         memory = inputs.memory[inputs.first] if self.memory_size else inputs.memory
         actor_memory, critic_memory = memory.tensor_split([self._tower_memory], dim=1)
         outputs, actor_memory = _route(self.actors, inputs, features, actor_memory)
-        values = outputs[:, :0]
-        if self.critics:
-            if self.sees_team:
-                team = self.normalised(inputs.team.unflatten(1, (-1, self.layout.features)))
-                features = torch.cat([team.flatten(1), features], dim=1)
-            values, critic_memory = _route(self.critics, inputs, features, critic_memory)
+        values, critic_memory = self._judge(inputs, features, critic_memory)
         return Output(self._distribution(outputs, inputs), values, torch.cat([actor_memory, critic_memory], dim=1))
+
+    def choose(self, inputs: Inputs, samples: int, generator: torch.Generator | None) -> tuple[Tensor, Output]:
+        if not self.values_later:
+            return super().choose(inputs, samples, generator)
+        outputs, nothing = _route(self.actors, inputs, self._identified(inputs), inputs.memory)
+        distribution = self._distribution(outputs, inputs)
+        return distribution.choose(samples, generator), Output(distribution, nothing, nothing)
+
+    def values(self, inputs: Inputs) -> Tensor:
+        return self._judge(inputs, self._identified(inputs), inputs.memory[:, self._tower_memory :])[0]
+
+    def _identified(self, inputs: Inputs) -> Tensor:
+        features = self.normalised(inputs.features)
+        if self.identities:
+            features = torch.cat([nn.functional.one_hot(inputs.agent, self.identities), features], dim=1)
+        return features
+
+    def _judge(self, inputs: Inputs, features: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.critics:
+            return features[:, :0], memory
+        if self.sees_team:
+            team = self.normalised(inputs.team.unflatten(1, (-1, self.layout.features)))
+            features = torch.cat([team.flatten(1), features], dim=1)
+        return _route(self.critics, inputs, features, memory)
 
     def normalised(self, features: Tensor) -> Tensor:
         """Categories are left alone: standardising a rare one would make it huge."""
@@ -100,7 +118,7 @@ class NetworkPolicy(Policy):
         if temperature != 1:
             logits = logits / temperature
         if self.blueprint.masked:
-            logits = torch.where(inputs.mask, logits, IMPOSSIBLE)
+            logits = logits.add(~inputs.mask, alpha=IMPOSSIBLE)  # much quicker than `where`
         fields = [field.log_softmax(dim=1) for field in logits.split(self.layout.choices, dim=1) if field.numel()]
         if not self.layout.low:
             return Distribution(fields, amounts, amounts)

@@ -11,6 +11,7 @@ from opsarena.policies.settings import NetworkSettings
 from opsarena.types import Entities
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+STRETCH = 16  # steps
 
 
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
@@ -44,18 +45,29 @@ class Lstm(nn.Module):
         self.mlp = Mlp(settings, settings.memory + inputs, outputs, gain)
 
     def forward(self, features: Tensor, memory: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
-        """Sequences are padded to one length and run in one fused call.
+        """The memory that is returned has moved on only if each sequence is one step long, as when acting."""
+        hidden, cell = memory.chunk(2, dim=1)
+        if len(memory) == len(features):
+            outputs, cell = torch.lstm_cell(features, (hidden, cell), *self.lstm.all_weights[0])
+            memory = torch.cat([outputs, cell], dim=1)
+        else:
+            outputs = self._along_sequences(features, hidden, cell, first)
+        return self.mlp(torch.cat([outputs, features], dim=1), memory, first)
 
-        The padding runs on into the memory that is returned, which is therefore exact only where the
-        sequences are equally long, as they are when acting.
-        """
+    def _along_sequences(self, features: Tensor, hidden: Tensor, cell: Tensor, first: Tensor) -> Tensor:
+        """The fused kernel needs padding. It is run a stretch at a time, on the sequences that last that long."""
         sequence = first.cumsum(dim=0) - 1
         time = torch.arange(len(first), device=first.device) - first.nonzero()[sequence, 0]
-        padded = features.new_zeros(int(time.max()) + 1, len(memory), features.shape[1])
-        padded[time, sequence] = features
-        hidden, cell = (half.contiguous() for half in memory[None].chunk(2, dim=-1))
-        outputs, state = self.lstm(padded, (hidden, cell))
-        return self.mlp(torch.cat([outputs[time, sequence], features], dim=1), torch.cat(state, dim=-1)[0], first)
+        lengths, longest_first = sequence.bincount().sort(descending=True, stable=True)
+        lane = longest_first.argsort()[sequence]
+        padded = features.new_zeros(int(lengths[0]), len(lengths), features.shape[1]).index_put((time, lane), features)
+        state, outputs = (hidden[None, longest_first], cell[None, longest_first]), []
+        widths = (lengths > torch.arange(0, len(padded), STRETCH, device=first.device)[:, None]).sum(dim=1)
+        for stretch, width in zip(padded.split(STRETCH), widths.tolist(), strict=True):
+            output, state = self.lstm(stretch[:, :width], tuple(half[:, :width].contiguous() for half in state))
+            outputs.append(output.flatten(0, 1))
+        rows_at = widths.repeat_interleave(STRETCH)  # how many rows each time has in `outputs`
+        return torch.cat(outputs).index_select(0, (rows_at.cumsum(dim=0) - rows_at)[time] + lane)
 
 
 class SetNetwork(nn.Module):

@@ -15,6 +15,7 @@ from opsarena.algos.schedule import Budget
 from opsarena.algos.settings import GRPOSettings, LagrangianSettings, PPOSettings, SFTSettings
 from opsarena.envs.batch import BatchEnv
 from opsarena.envs.factory import make_curriculum, make_env, with_files_read
+from opsarena.envs.foreign.vector import VectorBatch
 from opsarena.envs.limits import limits_of
 from opsarena.errors import UsageError
 from opsarena.files import anchored
@@ -45,6 +46,8 @@ def self_contained(config: RunConfig) -> RunConfig:
 
 def training_env(config: RunConfig) -> BatchEnv:
     algo = config.algo
+    if getattr(config.env, "vectorised", False):
+        return VectorBatch(config.env, algo.envs)
     whole_episodes = isinstance(algo, GRPOSettings) and algo.groups == "episode" and algo.group_size != "all"
     return make_env(config.env, algo.envs * (int(algo.group_size) if whole_episodes else 1))
 

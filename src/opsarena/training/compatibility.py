@@ -25,6 +25,10 @@ def require_compatible(config: RunConfig, env: BatchEnv) -> None:
         isinstance(algo, LagrangianSettings) and not limits_of(env, algo.cost_limits),
         "algo=ppo_lag needs a cost to limit. Set algo.cost_limits.NAME=LIMIT (NAME is 'cost' for info[\"cost\"]).",
     )
+    _refuse_if(
+        getattr(config.env, "vectorised", False) and not (algo.name in ("ppo", "ppo_lag") and algo.rollout_steps),
+        "env.vectorised needs algo=ppo or ppo_lag, with a number of algo.rollout_steps.",
+    )
     if isinstance(algo, GRPOSettings):
         _refuse_if(
             algo.group_size == "all" and (free_text or not layout.one_choice or algo.groups != "branch"),

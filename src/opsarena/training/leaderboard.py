@@ -34,7 +34,11 @@ class Entrant(NamedTuple):
     def trial(self) -> dict[str, Any]:
         """What it is tested on. Only runs that agree in this are compared."""
         evaluation = {key: getattr(self.config.eval, key) for key in ("episodes", "seed", "opponent")}
-        env = {key: value for key, value in asdict(self.config.env).items() if key not in ("curriculum", "workers")}
+        env = {
+            key: value
+            for key, value in asdict(self.config.env).items()
+            if key not in ("curriculum", "workers", "vectorised")
+        }
         return dict(flatten({"env": env, "eval": evaluation}))
 
     @property

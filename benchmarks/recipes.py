@@ -1,0 +1,87 @@
+"""Every run whose result is published: the words of its command, and how many seeds it gets."""
+
+from typing import NamedTuple
+
+
+class Recipe(NamedTuple):
+    words: str
+    seeds: int = 5
+
+
+TICTACTOE = "env=pettingzoo env.id=pettingzoo.classic.tictactoe_v3 eval.opponent=random eval.episodes=1000"
+ZOO = (
+    "env=gym algo.entropy_bonus=0 algo.target_kl=null algo.learning_rate_schedule=constant eval.every=0 "
+    "model.normalise_observations=false algo.normalise_rewards=false"
+)
+# Those on which a language model has been trained, and delegation's easiest.
+TASKS = {
+    "cloud": "easy",
+    "gov": "district_backlog_easy",
+    "civic": "social_crisis",
+    "delegation": "easy",
+    "sensors": "easy",
+}
+
+TABLES = {
+    "simulators": {
+        "default": Recipe(""),
+        **{f"{env}_ppo": Recipe(f"experiment={env}_ppo") for env in TASKS},
+        "gov_ppo_lag": Recipe("experiment=gov_ppo_lag"),
+        "delegation_mlp": Recipe("experiment=delegation_ppo model=mlp"),
+    },
+    "foreign": {
+        "cartpole": Recipe("env=gym env.id=CartPole-v1 total_steps=200000"),
+        "taxi": Recipe("env=gym env.id=Taxi-v4 total_steps=500000 eval.episodes=1000"),
+        "acrobot": Recipe("env=gym env.id=Acrobot-v1"),
+        "pendulum": Recipe("env=gym env.id=Pendulum-v1"),
+        "hidden_cartpole": Recipe(
+            "env=gym env.id=CartPole-v1 env.wrappers=[benchmarks.hidden:NoVelocities] model=lstm"
+        ),
+        "spread": Recipe("env=pettingzoo env.id=mpe2.simple_spread_v3 total_steps=100000"),
+        "tictactoe": Recipe(f"{TICTACTOE} total_steps=100000 algo.entropy_bonus=0.2 algo.entropy_schedule=constant"),
+    },
+    "zoo": {
+        "zoo_cartpole": Recipe(
+            f"{ZOO} env.id=CartPole-v1 total_steps=100000 algo.envs=8 algo.rollout_steps=32 algo.minibatches=1 "
+            "algo.epochs=20 algo.gamma=0.98 algo.gae_lambda=0.8 algo.learning_rate=1e-3 "
+            "algo.learning_rate_schedule=linear algo.clip_schedule=linear"
+        ),
+        "zoo_mountaincar": Recipe(
+            f"{ZOO} env.id=MountainCar-v0 total_steps=1000000 algo.envs=16 algo.rollout_steps=16 algo.minibatches=4 "
+            "algo.epochs=4 algo.gamma=0.99 algo.gae_lambda=0.98 algo.learning_rate=3e-4 "
+            "model.normalise_observations=true algo.normalise_rewards=true"
+        ),
+        "zoo_pendulum": Recipe(
+            f"{ZOO} env.id=Pendulum-v1 total_steps=100000 algo.envs=4 algo.rollout_steps=1024 algo.minibatches=64 "
+            "algo.epochs=10 algo.gamma=0.9 algo.gae_lambda=0.95 algo.learning_rate=1e-3"
+        ),
+    },
+    "language": {
+        "grpo": Recipe("algo=grpo", 3),
+        "civic_ppo_gpt2": Recipe("experiment=civic_ppo_gpt2", 1),
+        "sensors_grpo_smollm2": Recipe("experiment=sensors_grpo_smollm2", 1),
+        "gov_sft_smollm2": Recipe("experiment=gov_sft_smollm2", 1),
+        "gov_grpo_smollm2": Recipe("experiment=gov_grpo_smollm2 init_from={out}/gov_sft_smollm2/0", 1),
+    },
+    "parity": {
+        f"{env}_by_{algo}": Recipe(f"env={env} algo={algo} total_steps=400000 eval.every=0")
+        for env in ("cloud", "gov")
+        for algo in ("ppo", "sb3_maskable")
+    },
+    "policies": {
+        f"{env}_{model}_brief": Recipe(
+            f"env={env} env.task={task} env.curriculum.enabled=false model={model} total_steps=500000 "
+            f"eval.episodes=200 eval.every=0 eval.planner={model == 'mlp'}",
+            seeds=1,
+        )
+        for env, task in TASKS.items()
+        for model in ("mlp", "lstm")
+    },
+}
+RECIPES = {name: recipe for recipes in TABLES.values() for name, recipe in recipes.items()}
+LANGUAGE_MODELS = {
+    "cloud": "grpo",
+    "gov": "gov_grpo_smollm2",
+    "civic": "civic_ppo_gpt2",
+    "sensors": "sensors_grpo_smollm2",
+}
