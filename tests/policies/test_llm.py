@@ -2,16 +2,20 @@ import logging
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from transformers import AutoConfig
 
+from opsarena.algos.rollout import collect
 from opsarena.cli.composing import CONF
 from opsarena.errors import UsageError
+from opsarena.policies.actor import Actor, as_player
 from opsarena.policies.llm import memory
 from opsarena.policies.llm.grammar import Fork, forks_of
-from support.runs import finish, policy_and_inputs, refusal, start, train, weights_of
+from opsarena.training.assembly import new_algorithm, new_progress
+from support.runs import finish, policy_and_inputs, refusal, start, stirred_arena, toy, train, weights_of
 
 
 def test_forks_are_where_replies_part():
@@ -124,3 +128,22 @@ def test_a_gated_model_says_what_to_do(monkeypatch, tmp_path):
         hub.shutdown()
     assert "is gated. Accept its terms" in said
     assert "Traceback" not in said
+
+
+def test_a_greedy_test_reads_each_prompt_once_and_plays_as_it_would_without_that(tiny_model):
+    _, arena = stirred_arena(f"{toy('Match')} model=gpt2 model.name={tiny_model()} algo.envs=30")
+    arena.restart()
+    policy, observation = arena.actor.policy, arena.env.observe()
+    expected = Actor(policy, 30, torch.Generator(), greedy=True)(observation)
+    rule = as_player(policy, "greedy")(arena.env, arena.rng)
+    with patch.object(policy, "choose", wraps=policy.choose) as choose:
+        assert (rule(observation) == expected).all() and (rule(observation) == expected).all()
+    assert [call.args[0].rows for call in choose.call_args_list] == [4]
+
+
+def test_a_value_heads_mean_error_is_gone_after_one_rollout(tiny_model):
+    config, arena = stirred_arena(f"{toy('Match')} model=gpt2 model.name={tiny_model()}")
+    arena.restart()
+    policy = arena.actor.policy
+    batch = new_algorithm(config, policy, arena.env, new_progress(config, arena.env)).estimate(collect(arena, 4))
+    torch.testing.assert_close(policy.values(batch.inputs).mean(), batch.returns.mean(), atol=1e-4, rtol=0)

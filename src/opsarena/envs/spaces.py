@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 from opsarena.envs.characters import as_numbers, as_text, numeric_space
 from opsarena.errors import UsageError
@@ -40,6 +41,14 @@ def leaf_values(space: Space, value: Any) -> Iterator[Any]:
             yield from leaf_values(part, item)
     else:
         yield value
+
+
+def batched(space: Space, values: Sequence[Any]) -> Any:
+    """Values of `space` as one value, in the form that vector environments use."""
+    if isinstance(space, Discrete):
+        return np.array(values)
+    empty: Any = create_empty_array(space, len(values))
+    return concatenate(space, values, empty)
 
 
 def field_sizes(leaf: Space) -> list[int]:

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.spaces import flatdim
-from gymnasium.vector.utils import concatenate, create_empty_array
 
 from opsarena.envs.batch import BatchEnv, Player
-from opsarena.envs.spaces import Spaces
+from opsarena.envs.spaces import Spaces, batched
 from opsarena.errors import UsageError
 from opsarena.types import Floats, Observation, Rule
 
@@ -48,7 +47,6 @@ class SB3Zip:
                 rows = np.flatnonzero(observation.active)
                 natives = [env.spaces.native(0, observation.features[row, 0], observation.mask[row, 0]) for row in rows]
                 seen, masks = zip(*natives, strict=True)
-                batch = concatenate(space, seen, create_empty_array(space, len(rows)))
                 options: dict[str, Any] = {"deterministic": mode == "greedy"}
                 if isinstance(self._policy, MaskableActorCriticPolicy):
                     options["action_masks"] = np.stack(masks)
@@ -56,7 +54,7 @@ class SB3Zip:
                     options["state"] = tuple(memory[:, :, rows])
                 with torch.random.fork_rng(devices=[]):
                     torch.manual_seed(int(rng.integers(2**63)))
-                    chosen, state = self._policy.predict(self._normalised(batch), **options)
+                    chosen, state = self._policy.predict(self._normalised(batched(space, seen)), **options)
                 if memory is not None:
                     memory[:, :, rows] = state
                 actions = np.zeros((env.size, 1, env.layout.action_size), dtype=np.float32)

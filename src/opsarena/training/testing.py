@@ -96,7 +96,8 @@ def play_saved(judge: Judge, saved: Path | SB3Zip, replay: bool = False) -> tupl
 
 
 def run_test(comparison: Comparison, out: RunFolder, tracker: Tracker, device: torch.device) -> Result:
-    played, takes, subject = {}, {}, comparison.subject
+    played, subject = {}, comparison.subject
+    takes: dict[str, Take] = {}
     with closing(open_judge(comparison, device)) as judge:
         for name, saved in comparison.policies().items():
             played[name], take = play_saved(judge, saved, replay=name == "trained")

@@ -33,7 +33,7 @@ def shape_of(schema: Schema, root: Schema, sample: Any = None) -> Shape:
         return one_of(list(range(int(low), int(high) + 1)))
     if kind in ("integer", "number"):
         number = round if kind == "integer" else float
-        return Shape(Box(low, high, (1,)), lambda value: np.float32([float(value)]), lambda box: number(float(box[0])))
+        return Shape(Box(low, high, (1,)), lambda value: _floats([float(value)]), lambda box: number(float(box[0])))
     if kind == "string":
         return Shape(Text(schema.get("maxLength", LONGEST_TEXT), min_length=0), str, str)
     if kind == "array":
@@ -64,6 +64,10 @@ def resolved(schema: Schema, root: Schema) -> Schema:
     return resolved(options[0], root) if len(options) == 1 else schema
 
 
+def _floats(values: Any) -> np.ndarray:
+    return np.array(values, dtype=np.float32)
+
+
 def _bounds(schema: Schema) -> tuple[float, float]:
     gap = schema.get("type") == "integer"
     low = schema.get("minimum", schema.get("exclusiveMinimum", -np.inf) + gap)
@@ -79,8 +83,8 @@ def _array(schema: Schema, root: Schema, sample: Any) -> Shape:
         raise Unsupported("it is a list of no known length")
     items = [resolved(item, root) for item in items]
     if all(item.get("type") == "number" and "enum" not in item for item in items):
-        low, high = np.float32([_bounds(item) for item in items]).T
-        return Shape(Box(low, high), lambda value: np.float32(value).reshape(len(items)), np.ndarray.tolist)
+        low, high = _floats([_bounds(item) for item in items]).T
+        return Shape(Box(low, high), lambda value: _floats(value).reshape(len(items)), np.ndarray.tolist)
     parts = [shape_of(item, root, sample[index] if sample else None) for index, item in enumerate(items)]
     return Shape(
         Tuple([part.space for part in parts]),

@@ -5,12 +5,12 @@ from typing import Any, Self
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+from gymnasium.vector.utils import iterate
 
 from opsarena.envs.batch import BatchEnv
 from opsarena.envs.foreign.batch import ForeignBatch, NotReplayable
 from opsarena.envs.settings import ForeignSettings
-from opsarena.envs.spaces import MASK_KEY
+from opsarena.envs.spaces import MASK_KEY, batched
 from opsarena.errors import UsageError
 from opsarena.types import Bools, Floats, Ints, Observation, Step
 
@@ -23,7 +23,7 @@ class VectorBatch(BatchEnv):
             raise UsageError("env.vectorised needs env=gym, with neither env.wrappers nor env.workers.")
         single = ForeignBatch(settings, 1)
         self.settings, self.size, self.spaces, self.noop = settings, size, single.spaces, single.noop
-        limit = {"max_episode_steps": settings.max_episode_steps} if settings.max_episode_steps else {}
+        limit: dict[str, Any] = {"max_episode_steps": settings.max_episode_steps} if settings.max_episode_steps else {}
         try:
             self.envs = gymnasium.make_vec(settings.id, size, "vector_entry_point", **settings.kwargs, **limit)
         except (gymnasium.error.Error, TypeError) as error:
@@ -44,10 +44,8 @@ class VectorBatch(BatchEnv):
         return Observation(self._features[:, None], self._mask[:, None], self._active[:, None])
 
     def _step(self, actions: Floats, illegal: Bools) -> Step:
-        space, moves = self.envs.single_action_space, self.spaces.codecs[0].decode_all(actions[:, 0])
-        discrete = isinstance(space, gymnasium.spaces.Discrete)
-        batch = np.array(moves) if discrete else concatenate(space, moves, create_empty_array(space, self.size))
-        observations, rewards, terminated, truncated, info = self.envs.step(batch)
+        moves = batched(self.envs.single_action_space, self.spaces.codecs[0].decode_all(actions[:, 0]))
+        observations, rewards, terminated, truncated, info = self.envs.step(moves)
         played, done = self._active, terminated | truncated
         self._see(observations, info, ~done)
         costs = {**info.get("costs", {}), **({"cost": info["cost"]} if "cost" in info else {})}

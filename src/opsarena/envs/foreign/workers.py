@@ -95,7 +95,7 @@ class Workers:
     def _shared_out(self, method: str, rows: list[int], arguments: Sequence[Any]) -> Frames:
         workers, jobs = np.array(rows) % len(self.pools), []
         for worker in np.unique(workers):
-            share = np.flatnonzero(workers == worker)
+            share = np.flatnonzero(workers == worker).tolist()
             work = [rows[index] for index in share], [arguments[index] for index in share]
             jobs.append(self.pools[worker].submit(_call, method, *work))
         order = workers.argsort(kind="stable").argsort()

@@ -32,7 +32,7 @@ class ValueHead(nn.Module):
 
     @torch.no_grad()
     def shift(self, errors: Tensor) -> None:
-        self.level += errors / LEVEL_PACE
+        self.level.add_(errors / LEVEL_PACE)
 
     def update_statistics(self, total: Total) -> None:
         """From the states that it has learnt from since the last call."""
