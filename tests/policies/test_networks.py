@@ -1,5 +1,7 @@
 import torch
 
+from opsarena.policies.settings import NetworkSettings
+from opsarena.policies.towers import Lstm
 from support.runs import stirred_arena
 
 
@@ -38,3 +40,15 @@ def test_a_central_critic_sees_the_team_and_the_actor_does_not():
     before, after = policy(inputs), policy(inputs._replace(team=inputs.team + 1))
     assert (before.values != after.values).all()
     assert torch.equal(before.distribution.entropy(), after.distribution.entropy())
+
+
+def test_sequences_run_in_stretches_give_what_each_gives_alone():
+    tower, lengths = Lstm(NetworkSettings(kind="lstm", memory=5), 3, 2, gain=1.0), [3, 40, 16, 1, 17, 33]
+    features, memory = torch.randn(sum(lengths), 3), torch.randn(len(lengths), 10)
+    first = torch.cat([torch.arange(length) == 0 for length in lengths])
+    alone = [
+        tower.lstm(rows, start[None].chunk(2, dim=1))[0]
+        for rows, start in zip(features.split(lengths), memory, strict=True)
+    ]
+    expected, _ = tower.mlp(torch.cat([torch.cat(alone), features], dim=1), memory, first)
+    torch.testing.assert_close(tower(features, memory, first)[0], expected)
