@@ -7,7 +7,7 @@ defaults:
   - override /model: smollm2_135m
 
 init_from: runs/gov_sft_smollm2
-total_steps: 2400
+total_steps: 1200
 env:
   task: district_backlog_easy
 algo:
@@ -16,7 +16,7 @@ algo:
   continuation: heuristic
   horizon: 90  # a day takes one to three steps, so a shorter horizon would favour ending the day
   gamma: 1.0
-  learning_rate: 1.5e-4
+  learning_rate: 3e-5  # at 1.5e-4 the entropy collapses, and the warm start is lost
   entropy_bonus: 0.3
 eval:
   episodes: 60

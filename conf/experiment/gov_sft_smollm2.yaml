@@ -9,7 +9,7 @@ run_dir: runs/gov_sft_smollm2
 env:
   task: district_backlog_easy
 algo:
-  examples: 300
+  examples: 1000
   batch_size: 4
 eval:
   episodes: 0
