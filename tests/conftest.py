@@ -19,6 +19,12 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def without_images(request, monkeypatch):
+    if not request.node.get_closest_marker("images"):
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """`tiny_model("llama")` is the folder of a random-weight model of that architecture."""
@@ -37,6 +43,10 @@ def tiny_model(tmp_path_factory):
 
     yield folder
     monkeypatch.undo()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each run collects its garbage, and would look through all that has been imported
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,6 @@
 # @package _global_
 # Run `gov_sft_smollm2` first. Each action is scored by letting the heuristic finish the episode.
-# It has no measured result.
+# It beats random and `blind`, but ends below its warm start; see docs/results.md.
 defaults:
   - override /env: gov
   - override /algo: grpo

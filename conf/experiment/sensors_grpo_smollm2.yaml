@@ -1,5 +1,5 @@
 # @package _global_
-# One frozen base, and an adapter for each of the four agents. It has no measured result.
+# One frozen base, and an adapter for each of the four agents. It beats random, but not `blind`; see docs/results.md.
 defaults:
   - override /env: sensors
   - override /algo: grpo

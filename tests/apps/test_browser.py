@@ -19,7 +19,7 @@ from support.models import save_tiny_encoder
 from support.runs import run_id_of, toy, train
 from support.servers import free_port, is_listening, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.images]
 expect.set_options(timeout=120_000)
 
 

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from opsarena.cli.composing import CONF, composed
+from opsarena.cli.evaluate import NEEDED
 from opsarena.envs.registry import SIMULATORS
 from opsarena.training.config import parse_config
 from support.runs import evaluate, mean, refusal, toy, train
@@ -16,7 +17,7 @@ CHOICES = [f"{path.parent.name}={path.stem}" for path in Path(CONF).glob("*/*.ya
 
 @pytest.mark.parametrize("choice", sorted(CHOICES))
 def test_every_choice_makes_a_sound_config(choice):
-    extra = ["env.id=x"] if choice in ("env=gym", "env=pettingzoo") else []
+    extra = [f"{NEEDED[choice]}=http://127.0.0.1"] if choice in NEEDED else []
     config = parse_config(composed([choice, *extra]))
     assert config.total_steps or config.algo.name == "sft"
 

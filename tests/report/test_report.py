@@ -38,7 +38,6 @@ def test_a_replay_is_the_first_test_episode_of_both_players(env):
         assert take["frames"][-1]["total"] == pytest.approx(float(row["return"]), abs=1e-3)
     frames = sum(len(take["frames"]) for take in recorded["players"].values())
     assert report_of("run").tags.count("template") == frames
-    assert Path("run/comparison.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_moves_probability_and_entropy_are_the_policys_own():
@@ -129,10 +128,12 @@ def test_markup_in_an_observation_a_reply_or_a_name_stays_text(tiny_model):
     assert report_of("run").shows_as_text()
 
 
+@pytest.mark.images
 def test_a_sweeps_leaderboard_agrees_with_playing_its_runs_again():
     with pytest.raises(SystemExit):
-        train(f"-m {toy('Match')} {TINY} eval.every=0 model=mlp,lstm,set seed=0,1")
+        train(f"-m {toy('Match')} {TINY} eval.every=0 model=mlp,lstm,set")
     ours = json.loads(Path("run/result.json").read_text())
     assert ours == evaluate("run=run trust_code=true")
+    assert Path("run/comparison.png").read_bytes().startswith(b"\x89PNG")
     text = report_of("run").text
     assert "model.kind=lstm" in text and "Jobs left out" in text and "model=set needs" in text

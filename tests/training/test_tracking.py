@@ -11,6 +11,7 @@ from opsarena.training.monitor import Monitor
 from support.runs import evaluate, mean, refusal, run_id_of, toy, train
 
 
+@pytest.mark.images
 def test_a_run_in_mlflow_from_start_to_resume_to_evaluation():
     words = "env.task=hard algo.envs=8 total_steps=2048 eval.every=512 logger=mlflow"
     result = train(words)
@@ -43,6 +44,9 @@ def test_a_run_in_mlflow_from_start_to_resume_to_evaluation():
         "episodes.csv",
         "metrics.jsonl",
         "learning_curve.png",
+        "comparison.png",
+        "replay.json",
+        "report.html",
     }
 
     assert evaluate(f"run={run_id}") == result

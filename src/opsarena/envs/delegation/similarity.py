@@ -39,8 +39,9 @@ def measure(tasks: Sequence[str], roles: Sequence[str], encoder: str) -> Floats:
 def embed(texts: Sequence[str], encoder: str) -> Floats:
     """Unit vectors [texts, width]: the mean of each text's token states."""
     import torch
-    from transformers import AutoModel, AutoTokenizer
+    from transformers import AutoModel, AutoTokenizer, logging
 
+    logging.disable_progress_bar()
     try:
         tokenizer = AutoTokenizer.from_pretrained(encoder, trust_remote_code=False)
         model = AutoModel.from_pretrained(encoder, trust_remote_code=False, use_safetensors=True).eval()
