@@ -66,6 +66,7 @@ def test_optuna_maximises_the_validation_score_and_can_be_run_again():
     )
 
 
+@pytest.mark.slow
 def test_a_sweep_is_evaluated_by_config_across_seeds():
     train(f"-m env.task=easy,medium algo=ppo,grpo model=mlp seed=0,1 {SMALL}", "sweep")
     tasks = evaluate("run=sweep")["tasks"]
