@@ -24,6 +24,7 @@ def test_it_learns_the_best_legal_action(groups):
 
 
 @pytest.mark.parametrize("groups", ["episode", "branch"])
+@pytest.mark.slow
 def test_it_waits_for_a_later_reward(groups):
     words = (
         f"algo.groups={groups} algo.entropy_bonus=0.5 algo.envs=8 total_steps={4000 if groups == 'episode' else 1200}"
@@ -72,6 +73,7 @@ def test_a_language_model_learns_to_read_its_prompt(tiny_model):
 
 
 @pytest.mark.parametrize("model", ["mlp", "language"])
+@pytest.mark.slow
 def test_the_kl_penalty_holds_the_policy_near_its_base(tiny_model, model):
     choice = "model=mlp" if model == "mlp" else f"model.name={tiny_model()}"
     words = f"algo=grpo {choice} {toy('Match')} algo.groups=branch algo.learning_rate=0.003 algo.entropy_bonus=0"

@@ -70,6 +70,7 @@ def test_only_memory_solves_a_task_that_needs_masks_and_memory(model):
 
 
 @pytest.mark.parametrize("words", ["", "model.share_parameters=false model.central_critic=true"])
+@pytest.mark.slow
 def test_unlike_agents_learn_though_one_leaves_early(words):
     result = train(f"env=pettingzoo env.id=support.toys:Relay total_steps=12000 {SHORT} {words}")
     agents = result["policies"]["trained"]["agents"]
@@ -147,6 +148,7 @@ def test_the_scale_of_rewards_makes_no_difference():
 
 
 @pytest.mark.parametrize("algo", ["algo=ppo", "algo=grpo model=mlp"])
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_weights(algo):
     words = f"{algo} algo.envs=8 total_steps=600"
     train(f"{words} seed=0", "first")

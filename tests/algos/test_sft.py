@@ -16,6 +16,7 @@ def chat(shown):
 
 
 @pytest.mark.parametrize("teacher", ["network", "chats.jsonl"])
+@pytest.mark.slow
 def test_a_network_or_a_chat_file_teaches_a_language_model(tiny_model, teacher):
     env = f"{toy('Match')} env.text.description=Repeat."
     if teacher == "network":

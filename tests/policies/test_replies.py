@@ -121,6 +121,7 @@ def test_nonsense_is_counted_penalised_in_training_only_and_played_as_the_noop(t
     assert "env.noop_action" in refusal(lambda words: train(words, "other"), f"{words} {toy('Match')}")
 
 
+@pytest.mark.slow
 def test_a_model_that_writes_freely_learns_to_answer(tiny_model):
     words = f"algo=grpo model.name={tiny_model()} {toy('Patience')} env.noop_action=1 env.max_episode_steps=1"
     options = "model.decoding=free model.max_new_tokens=2 model.lora=null algo.learning_rate=0.003 algo.entropy_bonus=0"

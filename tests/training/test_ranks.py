@@ -10,6 +10,7 @@ from opsarena.training.checkpoint import read_checkpoint
 from support.runs import QUIET, await_checkpoint, finish, mean, result_of, same_weights, start, toy, train
 
 
+@pytest.mark.slow
 def test_both_algorithms_learn_on_two_ranks_in_one_sweep(tmp_path):
     words = f"{toy('Match')} model=mlp algo.learning_rate=0.01 algo.rollout_steps=8 total_steps=2000"
     train(f"-m algo=ppo,grpo trainer=ddp_cpu {words}", "sweep")
@@ -20,6 +21,7 @@ def test_both_algorithms_learn_on_two_ranks_in_one_sweep(tmp_path):
         assert ("scaler" in first, "scaler" in second) == (has_a_critic, has_a_critic)  # both ran this job's algorithm
 
 
+@pytest.mark.slow
 def test_a_language_model_trains_on_two_ranks_in_mixed_precision(tiny_model):
     words = f"algo=grpo model.name={tiny_model()} model.dtype=float32 algo.envs=3 model.pack_tokens=200 total_steps=18"
     train(f"{words} trainer=ddp_cpu trainer.precision=bf16-mixed eval.episodes=0")

@@ -19,6 +19,7 @@ def children_of(sweep):
     return parent.info.status, {child.info.run_name: child.info.status for child in children}
 
 
+@pytest.mark.slow
 def test_a_failed_job_is_marked_and_only_it_is_run_again(capsys, monkeypatch):
     words = f"-m {toy('Faulty')} env.kwargs.fault=none,exception,nothing algo.envs=2 algo.rollout_steps=2"
     words += " total_steps=12 eval.episodes=0 logger=mlflow"
@@ -55,6 +56,7 @@ def test_submitit_runs_a_sweep_on_two_ranks():
     assert result_of("sweep/0")["env_steps"] == 32
 
 
+@pytest.mark.slow
 def test_optuna_maximises_the_validation_score_and_can_be_run_again():
     search = "hydra/sweeper=optuna hydra.sweeper.n_trials=4 seed=range(100)"
     words = f"-m {search} {toy('Match')} {SMALL} eval.validation_episodes=40"
