@@ -19,6 +19,7 @@ NETWORK = "algo=grpo model=mlp algo.learning_rate=0.01"
 @pytest.mark.parametrize(
     "groups", ["algo.groups=episode", "algo.groups=branch", "algo.groups=branch algo.group_size=all"]
 )
+@pytest.mark.slow
 def test_it_learns_the_best_legal_action(groups):
     assert mean(train(f"{NETWORK} {toy('Match')} {groups} total_steps=800")) == 1
 

@@ -47,6 +47,7 @@ def test_it_learns_the_best_legal_action(convention):
     assert mean(result, policy="random") <= 1  # the masked action pays 5
 
 
+@pytest.mark.slow
 def test_it_learns_through_every_kind_of_space():
     result = train(f"{toy('Nested')} total_steps=8000 {SHORT}")
     assert mean(result, "score") == 1
@@ -63,6 +64,7 @@ def test_it_values_what_comes_after_a_truncation():
 
 
 @pytest.mark.parametrize("model", ["mlp", "lstm"])
+@pytest.mark.slow
 def test_only_memory_solves_a_task_that_needs_masks_and_memory(model):
     result = train(f"{toy('Recall')} model={model} total_steps=12000 {SHORT} eval.episodes=200")
     assert result["policies"]["trained"]["illegal_rate"] == 0
@@ -78,6 +80,7 @@ def test_unlike_agents_learn_though_one_leaves_early(words):
     assert 0.85 < agents["sprinter"]["mean"] <= 1
 
 
+@pytest.mark.slow
 def test_the_lagrangian_lands_on_the_constrained_optimum():
     words = f"{toy('Budgeted')} algo.cost_limits.cost=3 algo.rollout_steps=20 algo.epochs=2 algo.minibatches=2"
     plain = train(f"{words} total_steps=10000", "plain")
@@ -118,6 +121,7 @@ def test_reinforce_learns_the_best_legal_action():
 
 
 @pytest.mark.parametrize("algo", ["ppo algo.envs=16 algo.rollout_steps=2 algo.minibatches=2", "reinforce algo.envs=24"])
+@pytest.mark.slow
 def test_a_language_model_learns_to_read_its_prompt_and_to_value_it(tiny_model, algo):
     words = f"model=gpt2 model.name={tiny_model()} {toy('Match')} algo.learning_rate=0.003 algo.entropy_bonus=0.5"
     assert mean(train(f"algo={algo} {words} algo.normalise_rewards=false total_steps=2400")) == 1

@@ -30,6 +30,7 @@ def test_a_network_or_a_chat_file_teaches_a_language_model(tiny_model, teacher):
     assert "heuristic_used_as" not in result
 
 
+@pytest.mark.slow
 def test_a_warm_start_is_evaluated_too_and_owns_up_to_the_heuristic(tiny_model):
     words = f"model.name={tiny_model()} env=sensors env.scenario.steps=2 model.share_parameters=false eval.episodes=2"
     cloned = train(f"algo=sft {words} algo.examples=32 algo.envs=4 eval.every=0", "cloned")

@@ -109,6 +109,7 @@ def test_an_unreachable_model_says_what_to_do():
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_a_gated_model_says_what_to_do(monkeypatch, tmp_path):
     class Gate(BaseHTTPRequestHandler):
         def do_GET(self):
