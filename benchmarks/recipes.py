@@ -13,6 +13,7 @@ ZOO = (
     "env=gym algo.entropy_bonus=0 algo.target_kl=null algo.learning_rate_schedule=constant eval.every=0 "
     "model.normalise_observations=false algo.normalise_rewards=false"
 )
+BRIEF = "env.curriculum.enabled=false total_steps=500000 eval.episodes=200 eval.every=0"
 # Those on which a language model has been trained, and delegation's easiest.
 TASKS = {
     "cloud": "easy",
@@ -69,13 +70,13 @@ TABLES = {
         for algo in ("ppo", "sb3_maskable")
     },
     "policies": {
-        f"{env}_{model}_brief": Recipe(
-            f"env={env} env.task={task} env.curriculum.enabled=false model={model} total_steps=500000 "
-            f"eval.episodes=200 eval.every=0 eval.planner={model == 'mlp'}",
-            seeds=1,
-        )
+        name: recipe
         for env, task in TASKS.items()
-        for model in ("mlp", "lstm")
+        for name, recipe in {
+            f"{env}_rules": Recipe(f"{BRIEF} env={env} env.task={task} total_steps=1 eval.planner=true", 1),
+            f"{env}_brief_mlp": Recipe(f"{BRIEF} env={env} env.task={task} model=mlp"),
+            f"{env}_brief_lstm": Recipe(f"{BRIEF} env={env} env.task={task} model=lstm"),
+        }.items()
     },
 }
 RECIPES = {name: recipe for recipes in TABLES.values() for name, recipe in recipes.items()}

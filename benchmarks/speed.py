@@ -5,6 +5,7 @@ its process, as its start-up time, and does not count towards its rate.
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.runners import ours, sb3, trl
+from opsarena.cli.exits import COLLECT_EVERY
 
 
 class Case(NamedTuple):
@@ -30,8 +32,8 @@ class Case(NamedTuple):
 
 BATCH = "algo.envs=64 algo.rollout_steps=128 algo.minibatches=4 algo.epochs=4 algo.target_kl=null"
 NETWORK = "model.hidden=[64,64] model.activation=tanh"
-CLOUD = f"env.curriculum.enabled=false {BATCH} {NETWORK} total_steps=49152"
-CARTPOLE = f"env=gym env.id=CartPole-v1 {BATCH} {NETWORK} total_steps=49152"
+CLOUD = f"env.curriculum.enabled=false {BATCH} {NETWORK} total_steps=81920"
+CARTPOLE = f"env=gym env.id=CartPole-v1 {BATCH} {NETWORK} total_steps=81920"
 GRPO = "algo=grpo algo.group_size=8 algo.kl_penalty=0.01"
 
 
@@ -71,7 +73,8 @@ def peak_gigabytes(device):
 
 def race(case, device, runs):
     sides, context, figures = {"ours": case.ours, "peer": case.peer}, multiprocessing.get_context("spawn"), {}
-    with ProcessPoolExecutor(1, context) as our_process, ProcessPoolExecutor(1, context) as their_process:
+    process = partial(ProcessPoolExecutor, 1, context, gc.set_threshold, (COLLECT_EVERY,))
+    with process() as our_process, process() as their_process:
         processes = {"ours": our_process, "peer": their_process}
         for side, run in sides.items():
             start = time.perf_counter()

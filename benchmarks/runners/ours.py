@@ -27,14 +27,18 @@ def scratch():
 
 
 def steps_per_second(words, device, seed, warm_up):
-    """By the clock, from the first logged line to the last, so logging and checkpoints count."""
+    """By the clock between logged lines, so logging and checkpoints count.
+
+    The first of several iterations is left out, as it builds the environments, which a peer does before its clock starts.
+    """
     from opsarena.training.history import read_entries
     from opsarena.training.run import train
 
     with scratch():
         train(config_for(f"{words} eval.episodes=0 run_dir=run" + " total_steps=1" * warm_up, device, seed))
-        first, *_, last = read_entries(Path("run/metrics.jsonl"))[0]
-    return last.step / (last.time - first.time)
+        *earlier, last = read_entries(Path("run/metrics.jsonl"))[0]
+    first = earlier[:2][-1]
+    return (last.step - first.step) / (last.time - first.time)
 
 
 def samples_per_second(words, device, seed, warm_up, packed=True):

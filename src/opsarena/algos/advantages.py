@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor
 
+from opsarena.envs.compiled import compiled
 from opsarena.types import Bools, Floats
 
 
@@ -21,19 +22,33 @@ def generalised_advantages(
     A decision whose outcome lies wholly past the rollout gets an advantage of zero.
     """
     advantages = np.zeros_like(rewards)
-    next_value, next_advantage, earned = values[-1], np.zeros_like(values[-1]), np.zeros_like(values[-1])
-    known = acted[-1][:, None]
-    for step in reversed(range(len(rewards))):
-        ended, decided = done[step][:, None], acted[step][:, None]
-        next_value = np.where(ended, bootstraps[step], next_value)
-        earned = rewards[step] + earned * ~ended
-        known = known | ended
-        delta = earned + gamma * next_value - values[step]
-        advantages[step] = (delta + gamma * lam * next_advantage * ~ended) * (known & decided)
-        next_advantage = np.where(decided, advantages[step], next_advantage * ~ended)
-        next_value = np.where(decided, values[step], next_value)
-        earned, known = earned * ~decided, known | decided
+    _backwards(rewards, values, acted, done, bootstraps, gamma, lam, advantages)
     return advantages
+
+
+@compiled
+def _backwards(
+    rewards: Floats,
+    values: Floats,
+    acted: Bools,
+    done: Bools,
+    bootstraps: Floats,
+    gamma: float,
+    lam: float,
+    out: Floats,
+) -> None:
+    steps, lanes, streams = rewards.shape
+    for lane, stream in np.ndindex(lanes, streams):
+        next_value, next_advantage, earned, known = values[steps, lane, stream], 0.0, 0.0, acted[steps, lane]
+        for step in range(steps - 1, -1, -1):
+            at = step, lane, stream
+            if done[step, lane]:
+                next_value, next_advantage, earned, known = bootstraps[at], 0.0, 0.0, True
+            earned += rewards[at]
+            if acted[step, lane]:
+                if known:
+                    out[at] = earned + gamma * next_value - values[at] + gamma * lam * next_advantage
+                next_value, next_advantage, earned, known = values[at], out[at], 0.0, True
 
 
 def centred(returns: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

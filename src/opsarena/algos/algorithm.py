@@ -1,5 +1,6 @@
 """What the Lightning algorithms share: the iteration, the losses' terms, the optimiser step and the saved state."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -92,18 +93,18 @@ class Algorithm(LightningModule, ABC, Generic[SettingsT]):
 
     def pieces(self, batch: BatchT) -> Iterator[BatchT]:
         """A minibatch in parts that each fit one backward pass. A rank's minibatch may be empty."""
-        if batch.inputs.rows:
-            yield from map(batch.take, self.policy.pieces(batch.inputs, batch.actions.shape[1]))
+        for rows in self.policy.pieces(batch.inputs, batch.actions.shape[1]) if batch.inputs.rows else ():
+            yield batch if isinstance(rows, slice) and rows == slice(None) else batch.take(rows)
 
-    def surrogate(self, log_ratios: Tensor, advantages: Tensor, weights: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
+    def surrogate(self, log_ratios: Tensor, advantages: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The clipped policy loss, and the KL from the policy that played, each as a weighted sum."""
-        loss = (weights * clipped_policy_loss(log_ratios, advantages, self.clip)).sum()
-        with torch.no_grad():
-            kl, clipped = (
-                (weights * approximate_kl(log_ratios)).sum(),
-                (weights * is_clipped(log_ratios, self.clip)).sum(),
-            )
-            self.means.add(len(log_ratios), policy_loss=loss, kl=kl, clipped=clipped)
+
+        def summed(terms: Tensor) -> Tensor:
+            return (terms if weights is None else weights * terms).sum()
+
+        loss, seen = summed(clipped_policy_loss(log_ratios, advantages, self.clip)), log_ratios.detach()
+        kl = summed(approximate_kl(seen))
+        self.means.add(len(seen), policy_loss=loss.detach(), kl=kl, clipped=summed(is_clipped(seen, self.clip)))
         return loss, kl
 
     def regularisers(
@@ -127,7 +128,7 @@ class Algorithm(LightningModule, ABC, Generic[SettingsT]):
 
     def global_count(self, rows: int) -> int:
         """Losses are sums divided by this, so the ranks' gradients add up to the gradient of the mean."""
-        return max(1, int(ranks.total(torch.tensor(rows, device=self.device))))
+        return max(1, int(ranks.total(torch.tensor(rows, device=self.device))) if ranks.is_distributed() else rows)
 
     def accumulate(self, loss: Tensor) -> None:
         if loss.requires_grad:  # not if a language model had no choice to make
@@ -140,8 +141,11 @@ class Algorithm(LightningModule, ABC, Generic[SettingsT]):
             self.optimiser.zero_grad()
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        norm = torch.nn.utils.clip_grad_norm_(self.trainable, self.settings.max_grad_norm, foreach=True)
-        if norm.isfinite():
+        gradients = [parameter.grad for parameter in self.trainable if parameter.grad is not None]
+        norm = float(torch.stack(torch._foreach_norm(gradients)).norm())
+        if math.isfinite(norm):
+            if norm > self.settings.max_grad_norm:  # as `clip_grad_norm_`, which takes longer than a small Adam step
+                torch._foreach_mul_(gradients, self.settings.max_grad_norm / norm)
             self.means.add(1, grad_norm=norm)
         elif self.trainer.precision != "16-mixed":  # there, the scaler skips the step and tries a smaller scale
             raise FloatingPointError("The loss or its gradient is NaN or infinite. Try a lower algo.learning_rate.")

@@ -45,10 +45,8 @@ class Arena:
     def step(self, actions: Floats) -> Step:
         active = self.env.observe().active
         step = self.env.step(actions)
-        self.tally.add(active, step)
-        self.steps += int(active.any(axis=1).sum())
-        if step.done.any():
-            rows = np.flatnonzero(step.done)
+        self.steps += self.tally.add(active, step)
+        if len(rows := step.done.nonzero()[0]):
             self.finished.append({**self.tally.finish(rows), "level": self.levels[rows]})
         return step
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from opsarena.algos import ranks
 from opsarena.algos.advantages import generalised_advantages
@@ -15,7 +16,7 @@ from opsarena.algos.rollout import Rollout, collect, minibatches
 from opsarena.algos.scaling import ReturnScaler
 from opsarena.algos.settings import LagrangianSettings, PPOSettings
 from opsarena.envs.batch import BatchEnv
-from opsarena.policies.base import Inputs, Policy
+from opsarena.policies.base import Inputs, Policy, rows_of
 from opsarena.policies.moments import Moments
 
 KL_STOP_FACTOR = 1.5
@@ -29,7 +30,7 @@ class Batch(NamedTuple):
     returns: Tensor  # [rows, streams]
 
     def take(self, rows: Tensor | slice) -> "Batch":
-        return Batch(self.inputs.take(rows), *(column[rows] for column in self[1:]))
+        return Batch(self.inputs.take(rows), *(rows_of(column, rows) for column in self[1:]))
 
 
 class PPO(Algorithm[PPOSettings]):
@@ -92,7 +93,7 @@ class PPO(Algorithm[PPOSettings]):
         distribution, values, _ = self.policy(batch.inputs, batch.actions)
         log_ratios = distribution.log_prob(batch.actions).sum(dim=2) - batch.log_probs
         policy_loss, kl = self.surrogate(log_ratios, batch.advantages)
-        value_loss = (values - batch.returns).square().sum()
+        value_loss = mse_loss(values, batch.returns, reduction="sum")
         self.means.add(batch.inputs.rows, value_loss=value_loss.detach())
         regularisers = self.regularisers(batch.inputs, batch.actions, distribution, distribution.shares)
         return policy_loss + self.settings.value_weight * value_loss + regularisers, kl

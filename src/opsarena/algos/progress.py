@@ -88,17 +88,18 @@ class Means:
     """Means of the statistics of an iteration's updates, over all ranks."""
 
     def __init__(self) -> None:
-        self._sums: defaultdict[str, Any] = defaultdict(float)
+        self._sums: defaultdict[str, list[Any]] = defaultdict(list)
         self._counts: defaultdict[str, int] = defaultdict(int)
 
     def add(self, count: int, **sums: Any) -> None:
-        """Each of `sums` is a number or a tensor, summed over `count` samples."""
+        """Each of `sums` is a number or a detached tensor, summed over `count` samples."""
         for name, value in sums.items():
-            self._sums[name] += value
+            self._sums[name].append(value)
             self._counts[name] += count
 
     def result(self) -> Metrics:
-        reports = ranks.gather({name: (float(value), self._counts[name]) for name, value in self._sums.items()})
+        own = {name: (sum(map(float, sums)), self._counts[name]) for name, sums in self._sums.items()}
+        reports = ranks.gather(own)
         names = dict.fromkeys(name for report in reports for name in report)
         totals = {name: np.sum([report[name] for report in reports if name in report], axis=0) for name in names}
         return {f"update/{name}": float(value / count) for name, (value, count) in totals.items() if count}

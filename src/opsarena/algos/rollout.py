@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from opsarena.algos.arena import Arena
-from opsarena.policies.actor import Actor, spread
+from opsarena.policies.actor import Actor, Recording, spread
 from opsarena.policies.base import Inputs
+from opsarena.policies.network import NetworkPolicy
+from opsarena.policies.reflex import Reflex
 from opsarena.types import Bools, Floats, Ints, Observation, Step
 
 
@@ -31,56 +33,56 @@ class Rollout(NamedTuple):
 @torch.no_grad()
 def collect(arena: Arena, steps: int | None, costs: Sequence[str] = ()) -> Rollout:
     """Play for `steps`, restarting episodes as they end; with None, play the running episodes out."""
-    env, actor = arena.env, arena.actor
-    decisions, outcomes, bootstraps = [], [], {}
+    env, actor, policy = arena.env, arena.actor, arena.actor.policy
+    quick = isinstance(policy, NetworkPolicy) and not policy.recurrent
+    player = Reflex(policy, env.observe(), arena.rng) if quick else Recording(actor)  # type: ignore[arg-type]
+    outcomes, bootstraps = [], {}
     for number in count() if steps is None else range(steps):
         observation = env.observe()
-        if not observation.active.any():
+        if not np.count_nonzero(observation.active):
             break
-        inputs, actions, output = actor.think(observation)
-        step = arena.step(actor.played(actions, observation.active))
-        decisions.append((inputs, actions, output.distribution.log_prob(actions), output.values))
-        outcomes.append((_streams(arena, step, costs), observation.active, step.done))
-        if step.truncated.any():
+        step = arena.step(player(observation))
+        outcomes.append((step, observation.active))
+        if np.count_nonzero(step.truncated):
             bootstraps[number] = _values(actor, env.observe(), step.truncated)
-        if steps is not None and step.done.any():
+        if steps is not None and np.count_nonzero(step.done):
             arena.restart()
 
     last = env.observe()
-    all_inputs, *columns = zip(*decisions, strict=True)
-    inputs, (actions, log_probs, values) = Inputs.join(all_inputs), map(torch.cat, columns)
-    rewards, acted, done = zip(*outcomes, strict=True)
-    seen = spread(actor.policy.values(inputs) if actor.policy.values_later else values, np.stack(acted))
+    inputs, actions, log_probs, values = player.decisions()
+    played, acted = zip(*outcomes, strict=True)
+    seen = spread(values, np.stack(acted))
     nothing = np.zeros_like(seen[0])
     rollout = Rollout(
         inputs=inputs,
         actions=actions,
         log_probs=log_probs,
         at=np.nonzero(_by_lane(acted)),  # type: ignore[arg-type]
-        rewards=_by_lane(rewards),
+        rewards=_streams(arena, played, costs),
         values=_by_lane([*seen, _values(actor, last, last.active)]),
         acted=_by_lane([*acted, last.active]),
-        done=np.repeat(done, actor.agents, axis=1),
+        done=np.repeat([step.done for step in played], actor.agents, axis=1),
         bootstraps=_by_lane([bootstraps.get(number, nothing) for number in range(len(seen))]),
     )
-    return _in_sequences(rollout) if actor.policy.recurrent else rollout
+    return _in_sequences(rollout) if policy.recurrent else rollout
 
 
 def minibatches(inputs: Inputs, count: int, generator: torch.Generator) -> list[Tensor]:
     """The rows of each of `count` random minibatches. Sequences stay whole, so one may be empty."""
-    sequence = inputs.first.cumsum(dim=0) - 1
-    dealt = torch.randperm(int(inputs.first.sum()), generator=generator).to(sequence.device) % count
-    return [(dealt[sequence] == hand).nonzero()[:, 0] for hand in range(count)]
+    sequence = inputs.first.cpu().numpy().cumsum() - 1
+    dealt = (torch.randperm(int(inputs.first.sum()), generator=generator).numpy() % count)[sequence]
+    return [torch.from_numpy(np.flatnonzero(dealt == hand)).to(inputs.first.device) for hand in range(count)]
 
 
-def _streams(arena: Arena, step: Step, costs: Sequence[str]) -> Floats:
-    """[envs, agents, streams]. Each agent answers for the whole team's costs."""
-    streams = np.zeros((*step.illegal.shape, 1 + len(costs)), dtype=np.float32)
-    streams[..., 0] = arena.rewards(step)
-    for stream, name in enumerate(costs, start=1):
-        if name in step.costs:
-            streams[..., stream] = step.costs[name][:, None]
-    return streams
+def _streams(arena: Arena, steps: Sequence[Step], costs: Sequence[str]) -> Floats:
+    """[steps, lanes, streams]. Each agent answers for the whole team's costs."""
+    streams = np.zeros((len(steps), *steps[0].illegal.shape, 1 + len(costs)), dtype=np.float32)
+    for paid, step in zip(streams, steps, strict=True):
+        paid[..., 0] = arena.rewards(step)
+        for stream, name in enumerate(costs, start=1):
+            if name in step.costs:
+                paid[..., stream] = step.costs[name][:, None]
+    return streams.reshape(len(steps), -1, 1 + len(costs))
 
 
 def _values(actor: Actor, observation: Observation, who: Bools) -> Floats:

@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from opsarena.errors import Stopped, UsageError
 
 USAGE = 2
+COLLECT_EVERY = 200_000  # allocations; collecting as often as usual would add seconds to importing PyTorch
 
 
 def _prepare_process() -> None:
-    gc.set_threshold(200_000)  # collecting as often as usual would add seconds to importing PyTorch and Lightning
+    gc.set_threshold(COLLECT_EVERY)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("Warning: %(message)s"))
     logger = logging.getLogger("opsarena")

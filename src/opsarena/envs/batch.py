@@ -54,7 +54,7 @@ class BatchEnv(ABC):
         """Play [envs, agents, action_size]. An illegal action is counted, and played as the no-op if any."""
         actions = np.array(actions, dtype=np.float32)
         illegal = self._illegal(actions, self.observe())
-        if self.noop is not None and illegal.any():
+        if self.noop is not None and np.count_nonzero(illegal):
             actions[illegal] = self.noop
         if self.layout.low:
             amounts = actions[..., len(self.layout.choices) :]
@@ -64,7 +64,7 @@ class BatchEnv(ABC):
 
     def _illegal(self, actions: Floats, observation: Observation) -> Bools:
         assert actions.shape == (*observation.active.shape, self.layout.action_size)
-        illegal = np.zeros_like(observation.active)
+        illegal = np.zeros(observation.active.shape, dtype=np.bool_)
         _find_illegal(actions, observation.mask, observation.active, np.array(self.layout.choices, int), illegal)
         return illegal
 

@@ -117,9 +117,8 @@ class Codec:
         shape = (sum(self.choices),)
         if all(mask is None for mask in masks):
             return np.ones((len(masks), *shape), dtype=np.bool_)
-        return np.array(
-            [mask if getattr(mask, "shape", None) == shape else self.mask(mask) for mask in masks], np.bool_
-        )
+        flat = [mask if getattr(mask, "shape", None) == shape else self.mask(mask) for mask in masks]
+        return np.array(flat, dtype=np.bool_)
 
     def unflattened(self, features: Floats) -> Any:
         """The observation again, without any mask that it held."""
@@ -157,8 +156,14 @@ class Codec:
 
     def decode_all(self, actions: Floats) -> list[Any]:
         if isinstance(self.action_space, Discrete):
-            return (actions[:, 0].astype(int) + self.action_space.start).tolist()
+            return list(self.decode_batch(actions).tolist())
         return list(map(self.decode, actions))
+
+    def decode_batch(self, actions: Floats) -> Any:
+        """In the form that vector environments use."""
+        if isinstance(self.action_space, Discrete):
+            return actions[:, 0].astype(int) + self.action_space.start
+        return batched(self.action_space, self.decode_all(actions))
 
 
 def _concatenated(value: Any) -> np.ndarray:

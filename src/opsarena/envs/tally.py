@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from opsarena.envs.batch import BatchEnv
+from opsarena.envs.compiled import compiled
 from opsarena.types import Bools, Floats, Ints, Step
 
 Episodes = dict[str, Floats]
@@ -22,26 +23,25 @@ class Tally:
         self.rewards = np.zeros((env.size, len(env.layout.agents), len(env.reward_parts)))
         self.totals: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(env.size))
 
-    def add(self, active: Bools, step: Step) -> None:
+    def add(self, active: Bools, step: Step) -> int:
+        """Returns the number of episodes that moved."""
+        totals = self.totals
         self.rewards += step.reward_parts
-        self.totals["length"] += active.any(axis=1)
-        self.totals["decisions"] += active.sum(axis=1)
-        self.totals["illegal"] += step.illegal.sum(axis=1)
+        moved = _count(active, step.illegal, totals["length"], totals["decisions"], totals["illegal"])
         for name, cost in step.costs.items():
-            self.totals[f"costs/{name}"] += cost
+            totals[f"costs/{name}"] += cost
+        return moved
 
     def finish(self, rows: Ints) -> Episodes:
         """Report the episodes that have ended in `rows`, and clear those rows for the next."""
-        rewards = self.rewards[rows]
-        episodes = {"return": rewards.sum(axis=2).mean(axis=1)}
+        rewards, agents, parts = self.rewards[rows], self.env.layout.agents, self.env.reward_parts
+        episodes = {"return": rewards.sum(axis=(1, 2)) / len(agents)}
         for name, grade in self.env.grade(rows).items():
             episodes[name if name == "score" else f"metrics/{name}"] = np.asarray(grade, dtype=np.float64)
-        for group, names, values in [
-            ("agents", self.env.layout.agents, rewards.sum(axis=2)),
-            ("rewards", self.env.reward_parts, rewards.mean(axis=1)),
-        ]:
-            if len(names) > 1:
-                episodes |= {f"{group}/{name}": column for name, column in zip(names, values.T, strict=True)}
+        if len(agents) > 1:
+            episodes |= {f"agents/{name}": each for name, each in zip(agents, rewards.sum(axis=2).T, strict=True)}
+        if len(parts) > 1:
+            episodes |= {f"rewards/{name}": each for name, each in zip(parts, rewards.mean(axis=1).T, strict=True)}
         for name, total in self.totals.items():
             episodes[name] = total[rows]
             total[rows] = 0
@@ -54,6 +54,20 @@ class Tally:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rewards = state["rewards"]
         self.totals.update(state["totals"])
+
+
+@compiled
+def _count(active: Bools, illegal: Bools, lengths: Floats, decisions: Floats, illegals: Floats) -> int:
+    moved = 0
+    for env in range(len(active)):
+        acting = 0
+        for agent in range(active.shape[1]):
+            acting += active[env, agent]
+            illegals[env] += illegal[env, agent]
+        decisions[env] += acting
+        lengths[env] += acting > 0
+        moved += acting > 0
+    return moved
 
 
 def join(batches: list[Episodes]) -> Episodes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from copy import copy
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -79,6 +79,32 @@ class Actor:
     def _store(self, lanes: Ints, memory: Tensor) -> None:
         """Not in place: rollouts keep the old memory."""
         self.memory = self.memory.index_put((torch.from_numpy(lanes).to(self.memory.device),), memory)
+
+
+class Decisions(NamedTuple):
+    """A row for each decision of a rollout, step by step."""
+
+    inputs: Inputs
+    actions: Tensor  # [rows, 1, width]
+    log_probs: Tensor  # [rows, 1, tokens]
+    values: Tensor  # [rows, values]
+
+
+class Recording:
+    """An actor that keeps its decisions."""
+
+    def __init__(self, actor: Actor) -> None:
+        self.actor = actor
+        self.steps: list[Decisions] = []
+
+    def __call__(self, observation: Observation) -> Floats:
+        inputs, actions, output = self.actor.think(observation)
+        self.steps.append(Decisions(inputs, actions, output.distribution.log_prob(actions), output.values))
+        return self.actor.played(actions, observation.active)
+
+    def decisions(self) -> Decisions:
+        inputs, *columns = zip(*self.steps, strict=True)
+        return Decisions(Inputs.join(inputs), *map(torch.cat, columns))
 
 
 class Recalling:

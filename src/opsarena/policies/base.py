@@ -28,6 +28,10 @@ class Blueprint:
     masked: bool = True  # false for a policy that was trained without masks
 
 
+def rows_of(column: Tensor, rows: Tensor | slice) -> Tensor:
+    return column[rows] if isinstance(rows, slice) else column.index_select(0, rows)  # quicker than indexing
+
+
 class Inputs(NamedTuple):
     """A row for each decision.
 
@@ -47,9 +51,7 @@ class Inputs(NamedTuple):
         return len(self.agent)
 
     def take(self, rows: Tensor | slice) -> "Inputs":
-        if isinstance(rows, slice):
-            return Inputs(*(column[rows] for column in self))
-        return Inputs(*(column.index_select(0, rows) for column in self))
+        return Inputs(*(rows_of(column, rows) for column in self))
 
     @staticmethod
     def join(parts: Sequence["Inputs"]) -> "Inputs":
@@ -70,7 +72,6 @@ class Policy(nn.Module, ABC):
     memory_size: int = 0
     recurrent: bool = False  # it learns through its memory, and so from whole sequences
     exact: bool = True  # its distribution covers every action, and not just some given ones
-    values_later: bool = False  # `choose` gives no values, as they are cheaper for a whole rollout at once
     sees_team: bool = False
     coarse: bool = False  # many observations are the same to it; see `situations`
 

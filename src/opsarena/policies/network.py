@@ -1,10 +1,12 @@
 """A small network as a policy: an actor and, if values are wanted, a separate critic."""
 
 import math
+from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path
 
 import torch
+from gymnasium.spaces import Discrete
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -13,7 +15,7 @@ from opsarena.policies.base import Blueprint, Inputs, Output, Policy, Reference
 from opsarena.policies.distribution import IMPOSSIBLE, Distribution
 from opsarena.policies.moments import Moments, Total
 from opsarena.policies.settings import NetworkSettings
-from opsarena.policies.towers import Lstm, Mlp, SetNetwork
+from opsarena.policies.towers import Lstm, Mlp, SetNetwork, Tabular
 
 WEIGHTS_FILE = "weights.safetensors"
 NORMALISED_LIMIT = 10.0
@@ -44,7 +46,6 @@ class NetworkPolicy(Policy):
             for _ in range(copies if blueprint.values else 0)
         )
         self.recurrent = settings.kind == "lstm"
-        self.values_later = not self.recurrent
         self._tower_memory = 2 * settings.memory * self.recurrent
         self.memory_size = self._tower_memory * (2 if blueprint.values else 1)
         self.log_std = nn.Parameter(torch.full((copies, len(layout.low)), math.log(settings.initial_std)))
@@ -61,7 +62,9 @@ class NetworkPolicy(Policy):
     def _tower(self, inputs: int, outputs: list[tuple[int, int]], gain: float) -> nn.Module:
         """`outputs` has, for each group, its size and how many of those belong to each entity."""
         if self.settings.kind != "set":
-            shape = Lstm if self.settings.kind == "lstm" else Mlp
+            [codec, *others] = self.blueprint.spaces.codecs
+            tabular = isinstance(codec.seen_space, Discrete) and not others
+            shape = Lstm if self.settings.kind == "lstm" else Tabular if tabular else Mlp
             return shape(self.settings, inputs, sum(size for size, _ in outputs), gain)
         if (entities := self.layout.entities) is None:
             raise UsageError("model=set needs an environment made of like entities, such as cloud. Use model=mlp.")
@@ -69,25 +72,32 @@ class NetworkPolicy(Policy):
         return SetNetwork(self.settings, inputs, entities, groups, gain)
 
     def forward(self, inputs: Inputs, actions: Tensor | None = None) -> Output:
-        features = self._identified(inputs)
-        memory = inputs.memory[inputs.first] if self.memory_size else inputs.memory
-        actor_memory, critic_memory = memory.tensor_split([self._tower_memory], dim=1)
+        features = self._identified(self.normalised(inputs.features), inputs)
+        actor_memory = critic_memory = memory = inputs.memory
+        if self.recurrent:
+            actor_memory, critic_memory = memory[inputs.first].tensor_split([self._tower_memory], dim=1)
         outputs, actor_memory = _route(self.actors, inputs, features, actor_memory)
         values, critic_memory = self._judge(inputs, features, critic_memory)
-        return Output(self._distribution(outputs, inputs), values, torch.cat([actor_memory, critic_memory], dim=1))
+        if self.recurrent:
+            memory = torch.cat([actor_memory, critic_memory], dim=1)
+        return Output(self.distribution(outputs, inputs), values, memory)
 
     def choose(self, inputs: Inputs, samples: int, generator: torch.Generator | None) -> tuple[Tensor, Output]:
-        if not self.values_later:
+        """Without memory there is no need to run the critic, so the output has no values."""
+        if self.recurrent:
             return super().choose(inputs, samples, generator)
-        outputs, nothing = _route(self.actors, inputs, self._identified(inputs), inputs.memory)
-        distribution = self._distribution(outputs, inputs)
-        return distribution.choose(samples, generator), Output(distribution, nothing, nothing)
+        distribution = self.distribution(self.outputs(self.normalised(inputs.features), inputs), inputs)
+        return distribution.choose(samples, generator), Output(distribution, inputs.memory, inputs.memory)
+
+    def outputs(self, normalised: Tensor, inputs: Inputs) -> Tensor:
+        """The last layer of an actor without memory: the logits, then the continuous values."""
+        return _route(self.actors, inputs, self._identified(normalised, inputs), inputs.memory)[0]
 
     def values(self, inputs: Inputs) -> Tensor:
-        return self._judge(inputs, self._identified(inputs), inputs.memory[:, self._tower_memory :])[0]
+        features = self._identified(self.normalised(inputs.features), inputs)
+        return self._judge(inputs, features, inputs.memory[:, self._tower_memory :])[0]
 
-    def _identified(self, inputs: Inputs) -> Tensor:
-        features = self.normalised(inputs.features)
+    def _identified(self, features: Tensor, inputs: Inputs) -> Tensor:
         if self.identities:
             features = torch.cat([nn.functional.one_hot(inputs.agent, self.identities), features], dim=1)
         return features
@@ -100,30 +110,36 @@ class NetworkPolicy(Policy):
             features = torch.cat([team.flatten(1), features], dim=1)
         return _route(self.critics, inputs, features, memory)
 
+    def standard(self) -> tuple[Tensor, Tensor]:
+        """Each feature's mean and scale. Categories are left alone: standardising a rare one would make it huge."""
+        assert self.normaliser is not None
+        return self.normaliser.mean * self.measured, torch.where(self.measured, self.normaliser.std.reciprocal(), 1.0)
+
     def normalised(self, features: Tensor) -> Tensor:
-        """Categories are left alone: standardising a rare one would make it huge."""
         if self.normaliser is None:
             return features
-        mean = self.normaliser.mean * self.measured
-        scale = torch.where(self.measured, 1 / self.normaliser.std, 1.0)
+        mean, scale = self.standard()
         return (features - mean).mul_(scale).clamp_(-NORMALISED_LIMIT, NORMALISED_LIMIT)
 
     def update_statistics(self, inputs: Inputs, total: Total) -> None:
         if self.normaliser is not None:
             self.normaliser.update(inputs.features, total)
 
-    def _distribution(self, outputs: Tensor, inputs: Inputs) -> Distribution:
-        logits, amounts = outputs.split([self.layout.mask_size, len(self.layout.low)], dim=1)
-        temperature = self.blueprint.temperature
+    def distribution(self, outputs: Tensor, inputs: Inputs) -> Distribution:
+        layout, temperature = self.layout, self.blueprint.temperature
+        logits, amounts = _split(outputs, [layout.mask_size, len(layout.low)])
         if temperature != 1:
             logits = logits / temperature
         if self.blueprint.masked:
             logits = logits.add(~inputs.mask, alpha=IMPOSSIBLE)  # much quicker than `where`
-        fields = [field.log_softmax(dim=1) for field in logits.split(self.layout.choices, dim=1) if field.numel()]
-        if not self.layout.low:
+        fields = [field.log_softmax(dim=1) for field in _split(logits, layout.choices)] if layout.choices else []
+        if not layout.low:
             return Distribution(fields, amounts, amounts)
-        log_std = self.log_std[inputs.agent % len(self.log_std)] + self.half_range.log() + math.log(temperature) / 2
-        return Distribution(fields, self.centre + self.half_range * amounts, log_std)
+        return Distribution(fields, self.centre + self.half_range * amounts, self.log_std_of(inputs.agent))
+
+    def log_std_of(self, agent: Tensor) -> Tensor:
+        own = self.log_std[agent % len(self.log_std)]
+        return own + self.half_range.log() + math.log(self.blueprint.temperature) / 2
 
     def reference(self) -> Reference:
         frozen = deepcopy(self).requires_grad_(False)
@@ -139,10 +155,18 @@ class NetworkPolicy(Policy):
         return load_file(folder / WEIGHTS_FILE)
 
 
+def _split(columns: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
+    """As `split`, whose backward pass would copy the columns even where they all go to one part."""
+    if max(sizes) < columns.shape[1]:
+        return columns.split(list(sizes), dim=1)
+    return [columns if size else columns.new_empty(len(columns), 0) for size in sizes]
+
+
 def _route(towers: nn.ModuleList, inputs: Inputs, features: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
     """Run the one shared tower, or each agent's own on that agent's rows."""
-    if len(towers) == 1:
-        outputs, memory = towers[0](features, memory, inputs.first)
+    shared, *others = towers
+    if not others:
+        outputs, memory = shared.forward(features, memory, inputs.first)
         return outputs.float(), memory.float()
     owners = inputs.agent[inputs.first] if memory.shape[1] else inputs.agent
     results = []

@@ -1,4 +1,4 @@
-"""The three network shapes. Each maps (features, memory, first) to (outputs, memory)."""
+"""The network shapes. Each maps (features, memory, first) to (outputs, memory)."""
 
 import math
 from collections.abc import Sequence
@@ -6,11 +6,13 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from opsarena.policies.settings import NetworkSettings
 from opsarena.types import Entities
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+IN_PLACE = {"tanh": torch.tanh_, "relu": torch.relu_}
 STRETCH = 16  # steps
 
 
@@ -31,9 +33,31 @@ class Mlp(nn.Module):
         super().__init__()
         self.body = stack([inputs, *settings.hidden], settings.activation)
         self.head = linear(settings.hidden[-1], outputs, gain)
+        self._activate = IN_PLACE[settings.activation]
+        self._layers = [layer for layer in self.modules() if isinstance(layer, nn.Linear)]
 
     def forward(self, features: Tensor, memory: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
-        return self.head(self.body(features)), memory
+        reading = self._layers[0]
+        return self._onwards(functional.linear(features, reading.weight, reading.bias)), memory
+
+    def _onwards(self, sums: Tensor) -> Tensor:
+        """From the first layer's sums to the outputs. On a small batch, calling the modules would double the time."""
+        for layer in self._layers[1:]:
+            sums = functional.linear(self._activate(sums), layer.weight, layer.bias)
+        return sums
+
+
+class Tabular(Mlp):
+    """An MLP on one-hot states. Given more rows than there are states, it works each state out once."""
+
+    def forward(self, features: Tensor, memory: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+        rows, states = features.shape
+        if rows <= states:
+            return super().forward(features, memory, first)
+        with torch.autocast(features.device.type, enabled=False):  # far quicker than `argmax`
+            state = (features @ torch.arange(states, device=features.device, dtype=features.dtype)).long()
+        reading = self._layers[0]
+        return self._onwards(reading.weight.T + reading.bias).index_select(0, state), memory
 
 
 class Lstm(nn.Module):

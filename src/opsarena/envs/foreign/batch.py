@@ -24,6 +24,32 @@ class NotReplayable(UsageError):
     """The same seed and actions gave another episode."""
 
 
+class Histories:
+    """The actions of each row's episode so far."""
+
+    def __init__(self, size: int, agents: int, action_size: int) -> None:
+        self.lengths = np.zeros(size, dtype=np.int64)
+        self._actions = np.zeros((1, size, agents, action_size), dtype=np.float32)
+
+    def __getitem__(self, row: int) -> Floats:
+        return self._actions[: self.lengths[row], row].copy()
+
+    def __setitem__(self, row: int, actions: Floats) -> None:
+        self.lengths[row] = len(actions)
+        if len(actions):
+            self._make_room(len(actions))
+            self._actions[: len(actions), row] = actions
+
+    def append(self, rows: Ints, actions: Floats) -> None:
+        lengths = self.lengths[rows]
+        self._make_room(lengths.max() + 1)
+        self._actions[lengths, rows], self.lengths[rows] = actions, lengths + 1
+
+    def _make_room(self, length: int) -> None:
+        while len(self._actions) < length:
+            self._actions = np.concatenate([self._actions, self._actions])
+
+
 class ForeignBatch(BatchEnv):
     def __init__(self, settings: ForeignSettings, size: int) -> None:
         self.settings = settings
@@ -46,7 +72,7 @@ class ForeignBatch(BatchEnv):
         self._active = np.zeros(team, dtype=np.bool_)
         self._scores = np.full(size, np.nan)
         self._seeds = np.zeros(size, dtype=np.int64)
-        self._histories: list[list[Floats]] = [[] for _ in range(size)]
+        self._histories = Histories(*team, self.layout.action_size)
         self._observation = None
 
     def _encoded_noop(self, action: Any) -> Floats:
@@ -62,7 +88,7 @@ class ForeignBatch(BatchEnv):
         return flat
 
     def _reset(self, rows: Ints, seeds: Ints) -> None:
-        self._replay(rows, seeds, [[] for _ in rows])
+        self._replay(rows, seeds, [np.zeros(0)] * len(rows))
 
     def _observe(self) -> Observation:
         return Observation(self._features.copy(), self._mask.copy(), self._active.copy())
@@ -78,18 +104,19 @@ class ForeignBatch(BatchEnv):
         )
         if not len(rows):
             return step
-        for row, action in zip(rows.tolist(), actions[rows], strict=True):
-            self._histories[row].append(action)
-        frames = self._run(self._games.step, rows, actions[rows])
+        actions = actions[rows]
+        self._histories.append(rows, actions)
+        frames = self._run(self._games.step, rows, actions)
         step.reward_parts[rows, :, 0], step.truncated[rows] = frames.rewards, frames.truncated
-        for row, costs in zip(rows.tolist(), frames.costs.tolist(), strict=True):
-            for name, cost in costs.items():
-                step.costs.setdefault(name, np.zeros(self.size))[row] = cost
-            if len(self._histories[row]) >= self._time_limit and self._active[row].any():
+        for place in frames.costs.nonzero()[0]:
+            for name, cost in frames.costs[place].items():
+                step.costs.setdefault(name, np.zeros(self.size))[rows[place]] = cost
+        for row in rows[self._histories.lengths[rows] >= self._time_limit]:
+            if self._active[row].any():
                 self._cut_short(row, step)
         step.done[rows] = ~self._active[rows].any(axis=1)
         step.truncated[~step.done] = False
-        self._require(np.isfinite(frames.rewards).all(axis=1), "a reward that is NaN or infinite", rows)
+        self._require(np.isfinite(frames.rewards), "a reward that is NaN or infinite", rows)
         for name, costs in step.costs.items():
             self._require(np.isfinite(costs[rows]), f"a cost '{name}' that is NaN or infinite", rows)
         return step
@@ -110,27 +137,28 @@ class ForeignBatch(BatchEnv):
             raise
         self._features[rows], self._mask[rows], self._active[rows] = frames.features, frames.mask, frames.active
         self._scores[rows] = frames.scores
-        self._require(np.isfinite(frames.features).all(axis=(1, 2)), "an observation that is NaN or infinite", rows)
-        for field in self.layout.fields:
-            stuck = frames.active & ~frames.mask[..., field].any(axis=-1)
-            self._require(~stuck.any(axis=1), "an action mask that allows nothing", rows)
+        self._require(np.isfinite(frames.features), "an observation that is NaN or infinite", rows)
+        if np.count_nonzero(frames.mask) < frames.mask.size:
+            for field in self.layout.fields:
+                sound = frames.mask[..., field].any(axis=-1) | ~frames.active
+                self._require(sound, "an action mask that allows nothing", rows)
         return frames
 
-    def _require(self, sound: Bools | np.bool_, fault: str, rows: Ints) -> None:
-        if not sound.all():
-            where = self._where(rows[sound.argmin()])
+    def _require(self, sound: Bools, fault: str, rows: Ints) -> None:
+        if np.count_nonzero(sound) < sound.size:
+            where = self._where(rows[np.argwhere(~sound)[0, 0]])
             raise UsageError(f"{self.settings.id} gave {fault} at {where}. Fix that in the environment.")
 
     def _where(self, row: int) -> str:
-        return f"step {len(self._histories[row])} of the episode with seed {self._seeds[row]}"
+        return f"step {self._histories.lengths[row]} of the episode with seed {self._seeds[row]}"
 
-    def _replay(self, rows: Ints, seeds: Ints, histories: list[list[Floats]]) -> None:
+    def _replay(self, rows: Ints, seeds: Ints, histories: list[Floats]) -> None:
         self._seeds[rows] = seeds
         for row, history in zip(rows.tolist(), histories, strict=True):
-            self._histories[row] = list(history)
+            self._histories[row] = history
         self._run(self._games.replay, rows, list(map(Order, seeds.tolist(), histories)))
 
-    def _restore(self, seeds: Ints, histories: list[list[Floats]], features: Floats, active: Bools) -> None:
+    def _restore(self, seeds: Ints, histories: list[Floats], features: Floats, active: Bools) -> None:
         self._replay(np.arange(self.size), seeds, histories)
         self._active &= active
         self._observation = None
@@ -156,13 +184,13 @@ class ForeignBatch(BatchEnv):
     def state_dict(self) -> dict[str, Any]:
         return {
             "seeds": self._seeds.copy(),
-            "histories": [np.array(history, dtype=np.float32) for history in self._histories],
+            "histories": [self._histories[row] for row in range(self.size)],
             "features": self._features.copy(),
             "active": self._active.copy(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._restore(state["seeds"], list(map(list, state["histories"])), state["features"], state["active"])
+        self._restore(state["seeds"], state["histories"], state["features"], state["active"])
 
     def close(self) -> None:
         for games in filter(None, (self._games, self._fork_games)):

@@ -10,7 +10,7 @@ from gymnasium.vector.utils import iterate
 from opsarena.envs.batch import BatchEnv
 from opsarena.envs.foreign.batch import ForeignBatch, NotReplayable
 from opsarena.envs.settings import ForeignSettings
-from opsarena.envs.spaces import MASK_KEY, batched
+from opsarena.envs.spaces import MASK_KEY
 from opsarena.errors import UsageError
 from opsarena.types import Bools, Floats, Ints, Observation, Step
 
@@ -34,6 +34,7 @@ class VectorBatch(BatchEnv):
             raise UsageError(
                 f"env.vectorised needs Gymnasium's next-step autoreset, which {settings.id} does not have."
             )
+        self._unmasked = np.ones((size, self.layout.mask_size), dtype=np.bool_)
         self._see(*self.envs.reset(seed=0), np.zeros(size, dtype=np.bool_))
 
     def _reset(self, rows: Ints, seeds: Ints) -> None:
@@ -44,22 +45,23 @@ class VectorBatch(BatchEnv):
         return Observation(self._features[:, None], self._mask[:, None], self._active[:, None])
 
     def _step(self, actions: Floats, illegal: Bools) -> Step:
-        moves = batched(self.envs.single_action_space, self.spaces.codecs[0].decode_all(actions[:, 0]))
+        moves = self.spaces.codecs[0].decode_batch(actions[:, 0])
         observations, rewards, terminated, truncated, info = self.envs.step(moves)
         played, done = self._active, terminated | truncated
         self._see(observations, info, ~done)
         costs = {**info.get("costs", {}), **({"cost": info["cost"]} if "cost" in info else {})}
         costs = {name: cost * played for name, cost in costs.items() if not name.startswith("_")}
-        if not all(np.isfinite(values).all() for values in (rewards, self._features, *costs.values())):
+        if not np.isfinite(np.concatenate([rewards, self._features.ravel(), *costs.values()])).all():
             raise UsageError(f"{self.settings.id} gave a NaN or an infinity. Leave env.vectorised out to see where.")
         return Step((rewards * played)[:, None, None], costs, done, (truncated & ~terminated)[:, None], illegal)
 
     def _see(self, observations: Any, info: dict[str, Any], active: Bools) -> None:
         codec = self.spaces.codecs[0]
-        masks = observations[MASK_KEY] if codec.mask_in_observation else info.get(MASK_KEY, [None] * self.size)
+        masks = observations[MASK_KEY] if codec.mask_in_observation else info.get(MASK_KEY)
         if not isinstance(observations, np.ndarray):
             observations = list(iterate(self.envs.observation_space, observations))
-        self._features, self._mask, self._active = codec.all_features(observations), codec.all_masks(masks), active
+        self._features, self._active = codec.all_features(observations), active
+        self._mask = self._unmasked if masks is None else codec.all_masks(masks)
 
     def grade(self, rows: Ints) -> dict[str, Floats]:
         return {}

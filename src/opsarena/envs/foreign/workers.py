@@ -23,7 +23,7 @@ class Order(NamedTuple):
     """For one game: reset it with `seed`, then play `actions` in turn."""
 
     seed: int
-    actions: list[Floats]
+    actions: Floats
 
 
 def open_game(settings: ForeignSettings) -> Game:
@@ -73,7 +73,7 @@ class Games:
 
 def _replayed(game: Game, order: Order) -> Any:
     outcome = game.reset(order.seed)
-    for move in game.moves(np.stack(order.actions)) if order.actions else ():
+    for move in game.moves(order.actions) if len(order.actions) else ():
         if game.running:  # a replay that has gone astray may end early
             outcome = game.step(move)
     return outcome
