@@ -47,6 +47,14 @@ class Runs:
         """Over [seeds, episodes] of the same test episodes."""
         return spread(across_seeds.mean([self.played["trained"] - rival]), "+")
 
+    def summary(self):
+        """With how it fares against the heuristic, on its own test episodes."""
+        if not self.seeds:
+            return ""
+        lead = across_seeds.mean([self.played["trained"] - self.played["heuristic"]])
+        verdict = "**wins**" if lead["low"] > 0 else "loses" if lead["high"] < 0 else "level"
+        return f"{self.mean()}<br>{self.minutes} min x {self.seeds}, {verdict}"
+
 
 def leads_table(names, out):
     finished = {name: runs for name in names if (runs := Runs(out / name)).seeds}
@@ -67,13 +75,11 @@ def parity_table(names, out):
 def policies_table(names, out):
     yield ["task", "random", "heuristic", "planner", "MLP", "LSTM", "language model"]
     for env, task in TASKS.items():
-        learners = [
-            Runs(out / name) for name in (f"{env}_mlp_brief", f"{env}_lstm_brief", LANGUAGE_MODELS.get(env, "-"))
-        ]
-        if (first := learners[0]).seeds:
-            planner = first.mean("planner") if "planner" in first.played else f"{first.mean('oracle')}, an oracle"
-            trained = [f"{runs.mean()} in {runs.minutes} min" if runs.seeds else "" for runs in learners]
-            yield [f"`{env}` `{task}`", first.mean("random"), first.mean("heuristic"), planner, *trained]
+        if (rules := Runs(out / f"{env}_rules")).seeds:
+            planner = rules.mean("planner") if "planner" in rules.played else f"{rules.mean('oracle')}<br>an oracle"
+            learners = (f"{env}_brief_mlp", f"{env}_brief_lstm", LANGUAGE_MODELS.get(env))
+            trained = [Runs(out / name).summary() if name else "" for name in learners]
+            yield [f"`{env}` `{task}`", rules.mean("random"), rules.mean("heuristic"), planner, *trained]
 
 
 def markdown(table, out):

@@ -18,9 +18,11 @@ CASES = [
 
 
 def seconds_an_iteration(words):
+    """Of the second iteration, as the first also sets things up."""
     algo = config_for(words, "cpu", 0).algo
-    rates = [steps_per_second(words, "cpu", seed, warm_up=True) for seed in range(RUNS)]
-    return algo.envs * algo.rollout_steps / statistics.median(rates)
+    steps = algo.envs * algo.rollout_steps
+    rates = [steps_per_second(f"{words} total_steps={steps + 1}", "cpu", seed, warm_up=False) for seed in range(RUNS)]
+    return steps / statistics.median(rates)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def scratch():
 def steps_per_second(words, device, seed, warm_up):
     """By the clock between logged lines, so logging and checkpoints count.
 
-    The first of several iterations is left out, as it builds the environments, which a peer does before its clock starts.
+    The first of several iterations is left out, as it builds the environments, which a peer does off the clock.
     """
     from opsarena.training.history import read_entries
     from opsarena.training.run import train

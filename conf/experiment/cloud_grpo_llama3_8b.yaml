@@ -1,5 +1,5 @@
 # @package _global_
-# The prototype's settings. This needs a GPU and has never run on one, so there is no result to expect.
+# Free-text replies. This needs a GPU and has never run on one, so there is no result to expect.
 defaults:
   - override /env: cloud
   - override /algo: grpo

@@ -19,6 +19,7 @@ NETWORKS = [
     f"{toy('Nested')} model=mlp",
     f"{toy('Recall')} model=lstm",
     "env=gym env.id=CartPole-v1 env.max_episode_steps=9 model=lstm",
+    "env=gym env.id=FrozenLake-v1 env.max_episode_steps=9 model=mlp",
     f"{RELAY} model=lstm",
     f"{RELAY} model=mlp model.share_parameters=false",
     "env=pettingzoo env.id=pettingzoo.classic.tictactoe_v3 model=lstm",

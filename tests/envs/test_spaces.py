@@ -52,3 +52,9 @@ def test_unlike_agents_are_padded_to_one_layout():
 def test_an_unsupported_space_is_named():
     with pytest.raises(UsageError, match="Sequence spaces are not supported"):
         Codec(Sequence(Discrete(2)), Discrete(2))
+
+
+def test_an_agent_that_has_seen_nothing_yet_still_has_an_observation():
+    space = Dict(cell=Discrete(3, start=1), flags=MultiBinary(2), pair=MultiDiscrete([2, 3]), level=Box(-1, 1, (1,)))
+    codec = Codec(space, Discrete(2))
+    assert codec.unflattened(np.zeros(len(codec.measured), dtype=np.float32)) in space

@@ -1,7 +1,7 @@
 import torch
 
 from opsarena.policies.settings import NetworkSettings
-from opsarena.policies.towers import Lstm
+from opsarena.policies.towers import Lstm, Tabular
 from support.runs import stirred_arena
 
 
@@ -52,3 +52,11 @@ def test_sequences_run_in_stretches_give_what_each_gives_alone():
     ]
     expected, _ = tower.mlp(torch.cat([torch.cat(alone), features], dim=1), memory, first)
     torch.testing.assert_close(tower(features, memory, first)[0], expected)
+
+
+def test_a_table_of_states_gives_the_outputs_and_gradients_of_the_plain_network():
+    tower = Tabular(NetworkSettings(kind="mlp", hidden=[6, 5]), 7, 3, gain=1.0)
+    features, weights = torch.eye(7)[torch.randint(7, (40,))], torch.randn(40, 3)
+    quick, plain = tower(features, None, None)[0], tower.head(tower.body(features))
+    torch.testing.assert_close(quick, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(each, [*tower.parameters()], weights) for each in (quick, plain)))

@@ -81,3 +81,5 @@ def test_a_sweep_is_evaluated_by_config_across_seeds():
     assert grpo["interquartile_mean"]["mean"] == pytest.approx(np.median(scores))
     assert grpo["probability_of_improvement"]["heuristic"]["mean"] == 0
     assert json.loads(Path("evaluation/result.json").read_text())["format"] == 1
+    assert refusal(lambda words: evaluate(words, "misfit"), "run=sweep env=gov")
+    assert not Path("misfit").exists()

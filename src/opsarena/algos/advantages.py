@@ -39,7 +39,7 @@ def _backwards(
 ) -> None:
     steps, lanes, streams = rewards.shape
     for lane, stream in np.ndindex(lanes, streams):
-        next_value, next_advantage, earned, known = values[steps, lane, stream], 0.0, 0.0, acted[steps, lane]
+        next_value, next_advantage, earned, known = values[steps, lane, stream], 0.0, 0.0, bool(acted[steps, lane])
         for step in range(steps - 1, -1, -1):
             at = step, lane, stream
             if done[step, lane]:

@@ -16,7 +16,9 @@ import logging
 import re
 import sys
 from contextlib import ExitStack
+from copy import deepcopy
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -97,6 +99,12 @@ def _finished_jobs(sweep: Path, left_out: dict[str, str]) -> list[RunFolder]:
     return [job for job in jobs if job.final.exists()]
 
 
+@cache
+def _defaults(*words: str) -> dict[str, Any]:
+    """Composed once, and not for each run of a sweep."""
+    return composed(words)
+
+
 def _config(runs: list[RunFolder], overrides: dict[str, Any], baselines_alone: bool = False) -> RunConfig:
     trust, given = take_trust(overrides), list(overrides)
     for key in given:
@@ -109,11 +117,11 @@ def _config(runs: list[RunFolder], overrides: dict[str, Any], baselines_alone: b
     needed = next((NEEDED[word] for word in groups if word in NEEDED), None)
     if needed and needed not in given:
         raise UsageError(f"{needed} needs a value: pass {needed}=...")
-    data = composed([*groups, *[f"{needed}=later"] * bool(needed)])
+    data = deepcopy(_defaults(*groups, *[f"{needed}=later"] * bool(needed)))
     if runs:
         saved = read_config(runs[0].config)
         data |= {key: saved.get(key) for key in ("algo", "model", "eval", *["env"] * ("env" not in given))}
-        data["eval"]["episodes"] = data["eval"]["episodes"] or composed([])["eval"]["episodes"]
+        data["eval"]["episodes"] = data["eval"]["episodes"] or _defaults()["eval"]["episodes"]
     else:
         data["eval"]["planner"] = baselines_alone and "task" in data["env"]
     apply_overrides(data, overrides)
@@ -152,7 +160,7 @@ def _rank(paths: list[Path], overrides: dict[str, Any]) -> None:
     from opsarena.envs.factory import with_files_read
     from opsarena.training.devices import device_of, use_threads
     from opsarena.training.leaderboard import Entrant, playing_on, run_leaderboard
-    from opsarena.training.testing import show
+    from opsarena.training.testing import open_judge, show
     from opsarena.training.tracking import require_logger, tracking
 
     entrants = []
@@ -163,9 +171,12 @@ def _rank(paths: list[Path], overrides: dict[str, Any]) -> None:
             entrants.append(Entrant(run, replace(saved, env=with_files_read(ours.env), eval=ours.eval)))
     use_threads(ours.trainer)
     require_logger(ours.logger)
+    device = device_of(ours.trainer)
+    for entrant in entrants:  # a mistake should leave no folder behind
+        open_judge(entrant.comparison, device).close()
     folder = RunFolder.create(ours.run_dir, "sweep-evaluate")
     with tracking(ours.logger, folder, {"runs": [str(entrant.folder.path) for entrant in entrants]}) as tracker:
-        result = run_leaderboard(entrants, folder, playing_on(device_of(ours.trainer)), left_out)
+        result = run_leaderboard(entrants, folder, playing_on(device), left_out)
         tracker.upload(*folder.findings)
     show(result, folder, tracker)
 

@@ -121,8 +121,9 @@ class Codec:
         return np.array(flat, dtype=np.bool_)
 
     def unflattened(self, features: Floats) -> Any:
-        """The observation again, without any mask that it held."""
-        observation = spaces.unflatten(self._seen, features[: len(self.measured)])
+        """The observation again, without any mask that it held. All zeros give each category's first value."""
+        own = features[: len(self.measured)]
+        observation = spaces.unflatten(self._seen, own if own.any() else _blank(self._seen))
         return as_text(self.seen_space, observation) if self.has_text else observation
 
     def mask(self, given: Any) -> Bools:
@@ -156,7 +157,7 @@ class Codec:
 
     def decode_all(self, actions: Floats) -> list[Any]:
         if isinstance(self.action_space, Discrete):
-            return list(self.decode_batch(actions).tolist())
+            return self.decode_batch(actions).tolist()
         return list(map(self.decode, actions))
 
     def decode_batch(self, actions: Floats) -> Any:
@@ -164,6 +165,14 @@ class Codec:
         if isinstance(self.action_space, Discrete):
             return actions[:, 0].astype(int) + self.action_space.start
         return batched(self.action_space, self.decode_all(actions))
+
+
+def _blank(space: Space) -> Floats:
+    parts: list[np.ndarray] = []
+    for leaf in leaves(space):
+        one_hot = isinstance(leaf, Discrete | MultiDiscrete)
+        parts += [np.arange(size) == 0 for size in field_sizes(leaf)] if one_hot else [np.zeros(spaces.flatdim(leaf))]
+    return np.concatenate([[], *parts], dtype=np.float32)
 
 
 def _concatenated(value: Any) -> np.ndarray:

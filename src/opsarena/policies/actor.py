@@ -138,10 +138,13 @@ def spread(rows: Tensor, active: Bools) -> Floats:
     return columns
 
 
+def actor_for(policy: Policy, mode: str, env: BatchEnv, rng: np.random.Generator) -> Actor:
+    return Actor(policy, env.size, torch.Generator().manual_seed(int(rng.integers(2**63))), greedy=mode == "greedy")
+
+
 def as_player(policy: Policy, mode: str) -> Player:
     def player(env: BatchEnv, rng: np.random.Generator) -> Rule:
-        generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
-        actor = Actor(policy, env.size, generator, greedy=mode == "greedy")
+        actor = actor_for(policy, mode, env, rng)
         return Recalling(actor) if actor.greedy and policy.coarse and not policy.memory_size else actor
 
     return player

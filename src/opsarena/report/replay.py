@@ -12,7 +12,7 @@ from opsarena.envs.batch import BatchEnv, Player
 from opsarena.envs.simulator import Simulator
 from opsarena.evaluation.episodes import play
 from opsarena.files import replacing
-from opsarena.policies.actor import Actor
+from opsarena.policies.actor import Actor, actor_for
 from opsarena.policies.base import Policy
 from opsarena.types import Floats, Observation, Rule, Step, TextView
 
@@ -47,9 +47,7 @@ class Recorder:
         """The policy as a player, whose moves are recorded with what it thought of them."""
 
         def player(env: BatchEnv, rng: np.random.Generator) -> Rule:
-            generator = torch.Generator().manual_seed(int(rng.integers(2**63)))
-            actor = Actor(policy, env.size, generator, greedy=mode == "greedy")
-            self._actor = actor
+            self._actor = actor = actor_for(policy, mode, env, rng)
             return lambda observation: self._think(actor, observation)
 
         return player

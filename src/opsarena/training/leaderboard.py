@@ -31,6 +31,10 @@ class Entrant(NamedTuple):
     config: RunConfig
 
     @property
+    def comparison(self) -> Comparison:
+        return Comparison(self.config.env, self.config.eval, self.config.algo.cost_limits, [self.folder])
+
+    @property
     def trial(self) -> dict[str, Any]:
         """What it is tested on. Only runs that agree in this are compared."""
         evaluation = {key: getattr(self.config.eval, key) for key in ("episodes", "seed", "opponent")}
@@ -54,8 +58,7 @@ Examiner = Callable[[Entrant, Collection[str]], dict[str, Episodes]]
 
 def playing_on(device: torch.device) -> Examiner:
     def examine(entrant: Entrant, known: Collection[str]) -> dict[str, Episodes]:
-        config = entrant.config
-        comparison = Comparison(config.env, config.eval, config.algo.cost_limits, [entrant.folder])
+        comparison = entrant.comparison
         with closing(open_judge(comparison, device)) as judge:
             trained, _ = play_saved(judge, comparison.policies()["trained"])
             baselines = {name: judge.play(player) for name, player in judge.baselines.items() if name not in known}

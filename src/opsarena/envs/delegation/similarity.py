@@ -4,7 +4,9 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 from zipfile import BadZipFile
 
@@ -39,17 +41,8 @@ def measure(tasks: Sequence[str], roles: Sequence[str], encoder: str) -> Floats:
 def embed(texts: Sequence[str], encoder: str) -> Floats:
     """Unit vectors [texts, width]: the mean of each text's token states."""
     import torch
-    from transformers import AutoModel, AutoTokenizer, logging
 
-    logging.disable_progress_bar()
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(encoder, trust_remote_code=False)
-        model = AutoModel.from_pretrained(encoder, trust_remote_code=False, use_safetensors=True).eval()
-    except (OSError, ValueError) as error:
-        raise UsageError(
-            f"Could not load '{encoder}' to embed the tasks and specialists: {str(error).splitlines()[0]} "
-            "Set +env.scenario.encoder to a model that can be downloaded, or to a folder."
-        ) from error
+    tokenizer, model = _loaded(encoder)
     vectors = []
     for start in range(0, len(texts), TEXTS_AT_ONCE):
         batch = list(texts[start : start + TEXTS_AT_ONCE])
@@ -58,6 +51,21 @@ def embed(texts: Sequence[str], encoder: str) -> Floats:
             states = model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]
         vectors.append(torch.nn.functional.normalize(states.float().sum(dim=1)).numpy())
     return np.concatenate(vectors)
+
+
+@lru_cache(maxsize=1)
+def _loaded(encoder: str) -> tuple[Any, Any]:
+    from transformers import AutoModel, AutoTokenizer, logging
+
+    logging.disable_progress_bar()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(encoder, trust_remote_code=False)
+        return tokenizer, AutoModel.from_pretrained(encoder, trust_remote_code=False, use_safetensors=True).eval()
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"Could not load '{encoder}' to embed the tasks and specialists: {str(error).splitlines()[0]} "
+            "Set +env.scenario.encoder to a model that can be downloaded, or to a folder."
+        ) from error
 
 
 def content_key(tasks: Sequence[str], roles: Sequence[str], encoder: str) -> str:
