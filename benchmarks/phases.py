@@ -1,6 +1,5 @@
 """Where PPO's time goes in the cases of `benchmarks.speed`: `python -m benchmarks.phases [CASE ...]`."""
 
-import gc
 import os
 import sys
 import time
@@ -17,7 +16,7 @@ from benchmarks.runners.ours import steps_per_second
 from benchmarks.speed import CASES
 from opsarena.algos.algorithm import Algorithm
 from opsarena.algos.ppo import PPO
-from opsarena.cli.exits import COLLECT_EVERY
+from opsarena.cli.process import tune_memory
 from opsarena.envs.foreign.gym import GymGame
 from opsarena.envs.foreign.workers import Games
 from opsarena.envs.simulator import Simulator
@@ -70,7 +69,7 @@ def seconds_in_each(words):
 
 
 if __name__ == "__main__":
-    gc.set_threshold(COLLECT_EVERY)
+    tune_memory()
     print(f"| case | {' | '.join(PHASES)} |\n" + "|---" * (1 + len(PHASES)) + "|")
     for name in sys.argv[1:] or ["ppo_cloud", "ppo_cartpole", "ppo_cartpole_plain", "ppo_taxi", "lstm_cartpole"]:
         seconds = seconds_in_each(CASES[name].words)

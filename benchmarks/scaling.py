@@ -6,6 +6,7 @@ import statistics
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from benchmarks.runners.ours import config_for, steps_per_second
+from opsarena.cli.process import tune_memory
 
 RUNS = 3
 CASES = [
@@ -26,6 +27,7 @@ def seconds_an_iteration(words):
 
 
 if __name__ == "__main__":
+    tune_memory()
     print("| run | key | seconds an iteration | at ten times | ratio |\n" + "|---" * 5 + "|")
     for words, key, size in CASES:
         small, large = (seconds_an_iteration(f"{words} {key}={size * scale}") for scale in (1, 10))

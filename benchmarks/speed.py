@@ -5,7 +5,6 @@ its process, as its start-up time, and does not count towards its rate.
 """
 
 import argparse
-import gc
 import json
 import multiprocessing
 import os
@@ -19,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.runners import ours, sb3, trl
-from opsarena.cli.exits import COLLECT_EVERY
+from opsarena.cli.process import tune_memory
 
 
 class Case(NamedTuple):
@@ -73,7 +72,7 @@ def peak_gigabytes(device):
 
 def race(case, device, runs):
     sides, context, figures = {"ours": case.ours, "peer": case.peer}, multiprocessing.get_context("spawn"), {}
-    process = partial(ProcessPoolExecutor, 1, context, gc.set_threshold, (COLLECT_EVERY,))
+    process = partial(ProcessPoolExecutor, 1, context, tune_memory)
     with process() as our_process, process() as their_process:
         processes = {"ours": our_process, "peer": their_process}
         for side, run in sides.items():

@@ -1,31 +1,22 @@
 """Turn the way a command ends into its exit status."""
 
 import errno
-import gc
-import logging
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from opsarena.cli.process import print_warnings, tune_memory
 from opsarena.errors import Stopped, UsageError
 
 USAGE = 2
-COLLECT_EVERY = 200_000  # allocations; collecting as often as usual would add seconds to importing PyTorch
-
-
-def _prepare_process() -> None:
-    gc.set_threshold(COLLECT_EVERY)
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("Warning: %(message)s"))
-    logger = logging.getLogger("opsarena")
-    logger.handlers, logger.propagate = [handler], False
 
 
 @contextmanager
 def exit_status() -> Iterator[None]:
     """2 for the user's mistake, 128 plus the signal for a stop; anything else keeps its traceback."""
-    _prepare_process()
+    tune_memory()
+    print_warnings()
     try:
         yield
     except UsageError as error:

@@ -29,7 +29,7 @@ class Moments(nn.Module):
         if not count:
             return
         mean = total(rows.sum(dim=0)) / count
-        variance = total((rows - mean).square().sum(dim=0)) / count
+        variance = total((rows - mean).square_().sum(dim=0)) / count
         self.count += count
         share, shift = count / self.count, mean - self.mean
         self.mean += share * shift

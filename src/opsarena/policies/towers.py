@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from opsarena.policies.activations import IN_PLACE
 from opsarena.policies.settings import NetworkSettings
 from opsarena.types import Entities
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
-IN_PLACE = {"tanh": torch.tanh_, "relu": torch.relu_}
 STRETCH = 16  # steps
 
 
