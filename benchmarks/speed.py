@@ -57,8 +57,8 @@ CASES = {
         sb3.untuned_steps_per_second,
     ),
     "time_to_score": Case("1/s", ours.races_per_second, sb3.races_per_second),
-    "grpo_cloud": grpo(f"{GRPO} total_steps=18", trl.samples_per_second),
-    "grpo_packing": grpo(f"{GRPO} total_steps=6", ours.samples_per_second, packed=False),
+    "grpo_cloud": grpo(f"{GRPO} total_steps=36", trl.samples_per_second),
+    "grpo_packing": grpo(f"{GRPO} total_steps=18", ours.samples_per_second, packed=False),
 }
 
 

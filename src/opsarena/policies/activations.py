@@ -28,7 +28,7 @@ class _Tanh(torch.autograd.Function):
         return _by_numpy(sums)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> Tensor:
         return torch.ops.aten.tanh_backward(gradient, *context.saved_tensors)
 
 
