@@ -1,5 +1,5 @@
 # @package _global_
-# GPT-2 replies with the budget as a JSON object. It beat random in one run of two, and `blind` in neither; see docs/results.md.
+# GPT-2 replies with the budget as a JSON object. It does not reliably beat random; see docs/results.md.
 defaults:
   - override /env: civic
   - override /algo: ppo
