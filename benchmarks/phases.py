@@ -17,8 +17,8 @@ from benchmarks.speed import CASES
 from opsarena.algos.algorithm import Algorithm
 from opsarena.algos.ppo import PPO
 from opsarena.cli.process import tune_memory
-from opsarena.envs.foreign.gym import GymGame
-from opsarena.envs.foreign.workers import Games
+from opsarena.envs.adapters.gym import GymGame
+from opsarena.envs.adapters.workers import Games
 from opsarena.envs.simulator import Simulator
 from opsarena.policies.actor import Recording
 from opsarena.policies.reflex import Reflex

@@ -41,8 +41,8 @@ def gymnasium_envs(config):
 def kernel_envs(config):
     import torch
 
-    from opsarena.algos.arena import Arena
     from opsarena.algos.sb3 import ArenaVecEnv
+    from opsarena.rollouts.arena import Arena
     from opsarena.training.assembly import initial_policy, training_env
 
     env = training_env(config)

@@ -71,6 +71,7 @@ class Observation(NamedTuple):
     features: Floats  # [envs, agents, features]
     mask: Bools  # [envs, agents, mask_size]: the legal choices, field after field
     active: Bools  # [envs, agents]: who must act now; nobody, once an episode is over
+    texts: np.ndarray | None = None  # [envs, agents], where the space has Text in it: a tuple of those strings
 
 
 class Step(NamedTuple):
@@ -98,8 +99,8 @@ class TextView(Protocol):
     def instruction(self, agent: int) -> str:
         """The part of the prompt that never changes."""
 
-    def describe(self, features: Floats, agent: int) -> str:
-        """The state, from one agent's [features]."""
+    def describe(self, features: Floats, agent: int, *texts: str) -> str:
+        """The state, from one agent's [features], and its `Observation.texts` if the space has any."""
 
     def replies(self, agent: int) -> Sequence[Sequence[str]]:
         """For each field of the action, the words for each of its choices. A reply is one of each, joined.

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from opsarena import load_policy
-from opsarena.algos.groups import Groups, branch_groups, episode_groups
 from opsarena.algos.grpo import GRPO
 from opsarena.policies.store import read_policy
+from opsarena.rollouts.groups import Groups, branch_groups, episode_groups
 from opsarena.training.assembly import new_progress
 from support.runs import mean, stirred_arena, toy, train, weights_of
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from opsarena.algos.ppo import PPO, Batch
-from opsarena.algos.rollout import collect
 from opsarena.algos.sb3 import ArenaVecEnv, build_trainer, export
 from opsarena.policies.store import read_policy
+from opsarena.rollouts.rollout import collect
 from opsarena.training.assembly import new_progress
 from support.runs import mean, refusal, same_weights, stirred_arena, toy, train, weights_of
 

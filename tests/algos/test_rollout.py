@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from opsarena.algos.groups import branch_groups, episode_groups
-from opsarena.algos.rollout import collect, minibatches
+from opsarena.rollouts.groups import branch_groups, episode_groups
+from opsarena.rollouts.rollout import collect, minibatches
 from support.runs import stirred_arena, toy
 
 RELAY = "env=pettingzoo env.id=support.toys:Relay"

@@ -9,8 +9,8 @@ from openenv.core.generic_client import GenericEnvClient
 
 from opsarena.apps.server import create_server
 from opsarena.cli import serve
+from opsarena.envs.adapters.schema import as_json, schema_of, shape_of
 from opsarena.envs.factory import make_env
-from opsarena.envs.foreign.schema import as_json, schema_of, shape_of
 from opsarena.envs.registry import SIMULATORS, simulator_class
 from opsarena.errors import UsageError
 from opsarena.training.config import parse_env

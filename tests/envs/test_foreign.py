@@ -4,15 +4,15 @@ import gymnasium
 import numpy as np
 import pytest
 
-from opsarena.algos.rollout import collect
+from opsarena.envs.adapters import batch
+from opsarena.envs.adapters.batch import ForeignBatch, NotReplayable
 from opsarena.envs.baselines import noop, random
-from opsarena.envs.foreign import batch
-from opsarena.envs.foreign.batch import ForeignBatch, NotReplayable
 from opsarena.envs.seeds import TEST, TRAINING, VALIDATION, held_out_seeds
 from opsarena.envs.settings import ForeignSettings
 from opsarena.envs.tally import join
 from opsarena.errors import UsageError
 from opsarena.evaluation.episodes import play
+from opsarena.rollouts.rollout import collect
 from support.runs import refusal, stirred_arena, train
 
 SEEDS = np.arange(5)

@@ -8,12 +8,12 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from opsarena.algos.rollout import collect
 from opsarena.cli.composing import CONF
 from opsarena.errors import UsageError
 from opsarena.policies.actor import Actor, as_player
 from opsarena.policies.llm import memory
 from opsarena.policies.llm.grammar import Fork, forks_of
+from opsarena.rollouts.rollout import collect
 from opsarena.training.assembly import new_algorithm, new_progress
 from support.runs import finish, policy_and_inputs, refusal, start, stirred_arena, toy, train, weights_of
 

@@ -12,9 +12,9 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from opsarena import load_policy
-from opsarena.algos.groups import branch_groups
-from opsarena.algos.rollout import collect
 from opsarena.policies.llm.parser import parse
+from opsarena.rollouts.groups import branch_groups
+from opsarena.rollouts.rollout import collect
 from support.runs import mean, policy_and_inputs, refusal, stirred_arena, toy, train
 
 FREE = "model.decoding=free model.max_new_tokens=6"

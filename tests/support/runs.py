@@ -12,10 +12,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from opsarena.algos.arena import Arena
 from opsarena.cli import evaluate as evaluate_command
 from opsarena.cli import train as train_command
 from opsarena.cli.composing import composed
+from opsarena.rollouts.arena import Arena
 from opsarena.training.assembly import initial_policy, training_env
 from opsarena.training.config import parse_config
 

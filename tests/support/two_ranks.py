@@ -7,9 +7,9 @@ import torch
 import torch.distributed as distributed
 
 from opsarena.algos import ranks
-from opsarena.algos.groups import branch_groups
-from opsarena.algos.rollout import collect
 from opsarena.policies.moments import Moments
+from opsarena.rollouts.groups import branch_groups
+from opsarena.rollouts.rollout import collect
 from opsarena.training.assembly import new_algorithm, new_progress
 from support.runs import stirred_arena
 

@@ -12,7 +12,6 @@ from lightning import LightningModule
 from torch import Tensor
 
 from opsarena.algos import ranks
-from opsarena.algos.arena import Arena
 from opsarena.algos.losses import approximate_kl, clipped_policy_loss, is_clipped
 from opsarena.algos.progress import Means, Progress
 from opsarena.algos.schedule import scheduled
@@ -20,6 +19,7 @@ from opsarena.algos.settings import RLSettings
 from opsarena.envs.batch import BatchEnv
 from opsarena.policies.base import Inputs, Policy
 from opsarena.policies.distribution import Distribution, Replies
+from opsarena.rollouts.arena import Arena
 
 SettingsT = TypeVar("SettingsT", bound=RLSettings)
 BatchT = TypeVar("BatchT", bound=Any)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from opsarena.algos.arena import Arena
 from opsarena.envs.baselines import random
 from opsarena.envs.batch import BatchEnv, Player
 from opsarena.errors import UsageError
 from opsarena.files import read_text
+from opsarena.rollouts.arena import Arena
 
 if TYPE_CHECKING:
     from opsarena.policies.llm.policy import LanguagePolicy

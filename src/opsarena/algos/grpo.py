@@ -8,11 +8,11 @@ from torch import Tensor
 from opsarena.algos import ranks
 from opsarena.algos.advantages import centred
 from opsarena.algos.algorithm import Algorithm
-from opsarena.algos.groups import Groups, branch_groups, episode_groups
-from opsarena.algos.rollout import minibatches
 from opsarena.algos.settings import GRPOSettings
 from opsarena.policies.base import Inputs
 from opsarena.policies.distribution import Distribution, Replies
+from opsarena.rollouts.groups import Groups, branch_groups, episode_groups
+from opsarena.rollouts.rollout import minibatches
 
 TIED = 1e-6  # a group whose returns spread less than this teaches nothing
 

@@ -12,12 +12,12 @@ from opsarena.algos.advantages import generalised_advantages
 from opsarena.algos.algorithm import Algorithm
 from opsarena.algos.multipliers import Multiplier
 from opsarena.algos.progress import Progress
-from opsarena.algos.rollout import Rollout, collect, minibatches
 from opsarena.algos.scaling import ReturnScaler
 from opsarena.algos.settings import LagrangianSettings, PPOSettings
 from opsarena.envs.batch import BatchEnv
 from opsarena.policies.base import Inputs, Policy, rows_of
 from opsarena.policies.moments import Moments
+from opsarena.rollouts.rollout import Rollout, collect, minibatches
 
 KL_STOP_FACTOR = 1.5
 

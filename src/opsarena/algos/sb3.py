@@ -12,7 +12,6 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from opsarena.algos.arena import Arena
 from opsarena.algos.progress import Progress
 from opsarena.algos.schedule import scheduled
 from opsarena.algos.settings import SB3Settings
@@ -20,6 +19,7 @@ from opsarena.envs.batch import BatchEnv
 from opsarena.policies.base import Policy
 from opsarena.policies.network import NetworkPolicy
 from opsarena.policies.towers import ACTIVATIONS
+from opsarena.rollouts.arena import Arena
 
 UNBOUNDED = 1e6  # Stable-Baselines3 wants finite bounds; the environment clips to its own
 METRICS = {

@@ -11,8 +11,8 @@ from gymnasium.spaces import Dict, Space
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 from pydantic import Field, create_model
 
+from opsarena.envs.adapters.schema import as_json, schema_of
 from opsarena.envs.factory import make_env, make_text_view
-from opsarena.envs.foreign.schema import as_json, schema_of
 from opsarena.envs.seeds import training_seeds
 from opsarena.envs.settings import EnvSettings
 from opsarena.envs.spaces import Spaces

@@ -14,10 +14,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opsarena.apps.live.endpoint import EndpointSettings
 from opsarena.cli.composing import choices_of
 from opsarena.cli.exits import exit_status
 from opsarena.cli.options import Listening, Port, asked_for_help, environment, options, take
+from opsarena.endpoint import EndpointSettings
 from opsarena.envs.registry import SIMULATORS
 from opsarena.imports import require_extra
 from opsarena.settings import settings

@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from opsarena.envs.settings import ForeignSettings, RemoteSettings, SimulatorSettings
+from opsarena.envs.text.settings import GameSettings, PromptsSettings
 from opsarena.errors import UsageError, unknown
 from opsarena.evaluation.settings import EvalSettings
 from opsarena.policies.settings import LanguageSettings, NetworkSettings
@@ -23,7 +24,13 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf")
 
 SCHEMAS: dict[str, dict[str, type]] = {
-    "env": {"simulator": SimulatorSettings, "foreign": ForeignSettings, "remote": RemoteSettings},
+    "env": {
+        "simulator": SimulatorSettings,
+        "foreign": ForeignSettings,
+        "remote": RemoteSettings,
+        "prompts": PromptsSettings,
+        "game": GameSettings,
+    },
     "algo": dict(ALGORITHMS),
     "model": {"network": NetworkSettings, "language": LanguageSettings},
     "trainer": {"trainer": TrainerSettings},

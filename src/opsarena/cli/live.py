@@ -16,9 +16,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from opsarena.apps.live.endpoint import Endpoint, EndpointSettings
 from opsarena.cli.exits import exit_status
 from opsarena.cli.options import asked_for_help, environment, options, take
+from opsarena.endpoint import Endpoint, EndpointSettings
 from opsarena.envs.settings import SimulatorSettings
 from opsarena.errors import UsageError
 from opsarena.settings import Natural, settings

@@ -35,6 +35,14 @@ class BatchEnv(ABC):
         return self.spaces.layout
 
     @property
+    def agents(self) -> tuple[str, ...]:
+        return self.layout.agents
+
+    @property
+    def unwrapped(self) -> "BatchEnv":
+        return self
+
+    @property
     def cost_limits(self) -> dict[str, float]:
         """The environment's own limits on its costs' episode totals."""
         return {}

@@ -2,10 +2,10 @@
 
 from dataclasses import asdict, replace
 
+from opsarena.envs.adapters.batch import ForeignBatch
+from opsarena.envs.adapters.text import SpacesText
 from opsarena.envs.batch import BatchEnv
 from opsarena.envs.curriculum import Curriculum
-from opsarena.envs.foreign.batch import ForeignBatch
-from opsarena.envs.foreign.text import SpacesText
 from opsarena.envs.registry import simulator_class
 from opsarena.envs.settings import EnvSettings, ForeignSettings
 from opsarena.envs.simulator import Simulator

@@ -3,6 +3,7 @@
 from dataclasses import field
 from typing import Annotated, Any
 
+from opsarena.envs.text.settings import GameSettings, PromptsSettings, TextSettings
 from opsarena.settings import Count, Natural, Positive, Share, Url, one_of, settings
 
 
@@ -28,7 +29,9 @@ class SimulatorSettings:
 
 
 @settings
-class ForeignSettings:
+class ForeignSettings(TextSettings):
+    """Those of `TextSettings` apply where the actions are text."""
+
     name: Annotated[str, one_of("gym", "pettingzoo")] = "gym"
     id: str
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -54,4 +57,4 @@ class RemoteSettings(ForeignSettings):
     choices: dict[str, Any] = field(default_factory=dict)  # a list of values, for a field whose schema gives none
 
 
-EnvSettings = SimulatorSettings | ForeignSettings | RemoteSettings
+EnvSettings = SimulatorSettings | ForeignSettings | RemoteSettings | PromptsSettings | GameSettings

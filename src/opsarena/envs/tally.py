@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opsarena.envs.batch import BatchEnv
 from opsarena.envs.compiled import compiled
+from opsarena.envs.text.batch import AnyBatch
 from opsarena.types import Bools, Floats, Ints, Step
 
 Episodes = dict[str, Floats]
@@ -18,9 +18,9 @@ Episodes = dict[str, Floats]
 
 
 class Tally:
-    def __init__(self, env: BatchEnv) -> None:
+    def __init__(self, env: AnyBatch) -> None:
         self.env = env
-        self.rewards = np.zeros((env.size, len(env.layout.agents), len(env.reward_parts)))
+        self.rewards = np.zeros((env.size, len(env.agents), len(env.reward_parts)))
         self.totals: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(env.size))
 
     def add(self, active: Bools, step: Step) -> int:
@@ -34,7 +34,7 @@ class Tally:
 
     def finish(self, rows: Ints) -> Episodes:
         """Report the episodes that have ended in `rows`, and clear those rows for the next."""
-        rewards, agents, parts = self.rewards[rows], self.env.layout.agents, self.env.reward_parts
+        rewards, agents, parts = self.rewards[rows], self.env.agents, self.env.reward_parts
         episodes = {"return": rewards.sum(axis=(1, 2)) / len(agents)}
         for name, grade in self.env.grade(rows).items():
             episodes[name if name == "score" else f"metrics/{name}"] = np.asarray(grade, dtype=np.float64)

@@ -13,9 +13,9 @@ from opsarena.algos.ppo import PPO
 from opsarena.algos.progress import Progress
 from opsarena.algos.schedule import Budget
 from opsarena.algos.settings import GRPOSettings, LagrangianSettings, PPOSettings, SFTSettings
+from opsarena.envs.adapters.vector import VectorBatch
 from opsarena.envs.batch import BatchEnv
 from opsarena.envs.factory import make_curriculum, make_env, with_files_read
-from opsarena.envs.foreign.vector import VectorBatch
 from opsarena.envs.limits import limits_of
 from opsarena.errors import UsageError
 from opsarena.files import anchored

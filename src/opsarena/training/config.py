@@ -17,6 +17,7 @@ from opsarena.algos.settings import (
     SFTSettings,
 )
 from opsarena.envs.settings import EnvSettings, ForeignSettings, RemoteSettings, SimulatorSettings
+from opsarena.envs.text.settings import GameSettings, PromptsSettings
 from opsarena.errors import UsageError, checking, require_format, unknown
 from opsarena.evaluation.settings import EvalSettings
 from opsarena.files import read_yaml, replacing
@@ -38,6 +39,10 @@ FOREIGN: dict[str, type[EnvSettings]] = {
     "gym": ForeignSettings,
     "pettingzoo": ForeignSettings,
     "openenv": RemoteSettings,
+    "prompts": PromptsSettings,
+    "textarena": GameSettings,
+    "gem": GameSettings,
+    "reasoning_gym": GameSettings,
 }
 OWN_LOOPS = (SB3Settings, SFTSettings)  # not Lightning's, so with neither checkpoints nor several ranks
 

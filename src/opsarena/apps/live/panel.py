@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, StringConstraints
 
-from opsarena.apps.live.endpoint import Endpoint
+from opsarena.endpoint import Endpoint
 from opsarena.envs.delegation.bank_file import LONGEST_TASK
 from opsarena.envs.delegation.catalogue import Name
 

@@ -12,7 +12,7 @@ import numpy as np
 import yaml
 
 from opsarena.apps.live import panel
-from opsarena.apps.live.endpoint import Endpoint, Failure
+from opsarena.endpoint import Endpoint, Failure
 from opsarena.envs.batch import Player
 from opsarena.envs.delegation import Delegation, similarity
 from opsarena.envs.delegation.bank import catalogue_of

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opsarena.envs.foreign.game import Frames, Game
-from opsarena.envs.foreign.gym import GymGame, make_gym
+from opsarena.envs.adapters.game import Frames, Game
+from opsarena.envs.adapters.gym import GymGame, make_gym
 from opsarena.envs.settings import ForeignSettings, RemoteSettings
 from opsarena.imports import require_extra
 from opsarena.types import Floats
@@ -31,10 +31,10 @@ def open_game(settings: ForeignSettings) -> Game:
         return GymGame(make_gym(settings), settings)
     if isinstance(settings, RemoteSettings):
         require_extra("openenv", "openenv")
-        from opsarena.envs.foreign.remote import RemoteEnv
+        from opsarena.envs.adapters.remote import RemoteEnv
 
         return GymGame(RemoteEnv(settings), settings)
-    from opsarena.envs.foreign.zoo import open_zoo_game  # PettingZoo is imported only where it is used
+    from opsarena.envs.adapters.zoo import open_zoo_game  # PettingZoo is imported only where it is used
 
     return open_zoo_game(settings)
 

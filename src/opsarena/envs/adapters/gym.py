@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from opsarena.envs.foreign.game import Frames, costs_in, wrapped
+from opsarena.envs.adapters.game import Frames, costs_in, wrapped
 from opsarena.envs.settings import ForeignSettings
 from opsarena.envs.spaces import Codec, Spaces
 from opsarena.errors import UsageError

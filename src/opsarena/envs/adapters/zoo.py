@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from pettingzoo import ParallelEnv
 
-from opsarena.envs.foreign.game import Frames, Game, costs_in, wrapped
+from opsarena.envs.adapters.game import Frames, Game, costs_in, wrapped
 from opsarena.envs.settings import ForeignSettings
 from opsarena.envs.spaces import Codec, Spaces
 from opsarena.errors import UsageError

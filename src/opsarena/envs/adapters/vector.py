@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import iterate
 
+from opsarena.envs.adapters.batch import ForeignBatch, NotReplayable
 from opsarena.envs.batch import BatchEnv
-from opsarena.envs.foreign.batch import ForeignBatch, NotReplayable
 from opsarena.envs.settings import ForeignSettings
 from opsarena.envs.spaces import MASK_KEY
 from opsarena.errors import UsageError

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from opsarena.envs.adapters.game import Frames
+from opsarena.envs.adapters.workers import FAILED_ROW, Games, Order, Workers, open_game
 from opsarena.envs.batch import BatchEnv
-from opsarena.envs.foreign.game import Frames
-from opsarena.envs.foreign.workers import FAILED_ROW, Games, Order, Workers, open_game
 from opsarena.envs.settings import ForeignSettings
 from opsarena.errors import UsageError
 from opsarena.types import Bools, Floats, Ints, Observation, Step

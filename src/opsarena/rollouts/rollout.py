@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opsarena.algos.arena import Arena
 from opsarena.policies.actor import Actor, Recording, spread
 from opsarena.policies.base import Inputs
 from opsarena.policies.network import NetworkPolicy
 from opsarena.policies.reflex import Reflex
+from opsarena.rollouts.arena import Arena
 from opsarena.types import Bools, Floats, Ints, Observation, Step
 
 

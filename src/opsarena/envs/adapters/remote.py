@@ -14,7 +14,7 @@ from gymnasium.spaces import Text
 from openenv.core.generic_client import GenericEnvClient
 from websockets.exceptions import ConnectionClosed
 
-from opsarena.envs.foreign.schema import Schema, Shape, Unsupported, one_of, record, resolved, shape_of
+from opsarena.envs.adapters.schema import Schema, Shape, Unsupported, one_of, record, resolved, shape_of
 from opsarena.envs.settings import RemoteSettings
 from opsarena.envs.spaces import MASK_KEY
 from opsarena.errors import UsageError, unknown

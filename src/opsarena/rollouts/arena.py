@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from opsarena.envs.adapters.batch import NotReplayable
 from opsarena.envs.batch import BatchEnv
-from opsarena.envs.foreign.batch import NotReplayable
 from opsarena.envs.seeds import training_seeds
 from opsarena.envs.tally import Episodes, Tally
 from opsarena.policies.actor import Actor

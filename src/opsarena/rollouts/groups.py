@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opsarena.algos.arena import Arena
-from opsarena.algos.rollout import collect
 from opsarena.algos.settings import GRPOSettings
 from opsarena.envs.baselines import baselines_of
 from opsarena.policies.base import Inputs
 from opsarena.policies.distribution import Distribution, Replies
+from opsarena.rollouts.arena import Arena
+from opsarena.rollouts.rollout import collect
 from opsarena.types import Floats, Ints
 
 

@@ -1,0 +1,6 @@
+defaults:
+  - /schema/game@_here_
+  - _self_
+
+name: gem
+id: ???

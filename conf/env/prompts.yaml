@@ -1,0 +1,6 @@
+defaults:
+  - /schema/prompts@_here_
+  - _self_
+
+data: ???
+rewards: ???

@@ -1,0 +1,1 @@
+"""Text tasks: environments that take a language model's own words."""

@@ -1,0 +1,58 @@
+"""Constraints on replies, from the user's settings or from an environment's `info`."""
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from llguidance import LLMatcher
+
+from opsarena.envs.text.types import Choices, Constraint, JsonSchema, Regex
+from opsarena.errors import UsageError
+
+KEYS = ("choices", "regex", "json_schema")
+MOST_CHOICES = 10_000
+
+
+def constraint_in(given: Mapping[str, Any], source: str) -> Constraint | None:
+    """`source` names the mapping in errors: "env.reply", or "info"."""
+    named = [key for key in KEYS if given.get(key) is not None]
+    if len(named) > 1:
+        raise UsageError(f"{source} has both {named[0]} and {named[1]}. A reply takes one constraint.")
+    if not named:
+        return None
+    [key], value = named, given[named[0]]
+    if key == "choices":
+        if isinstance(value, str) or not hasattr(value, "__len__") or not 1 <= len(value) <= MOST_CHOICES:
+            raise UsageError(f"{source}.choices must be a list of 1 to {MOST_CHOICES:,} replies.")
+        return Choices.among([str(choice) for choice in value])
+    constraint = Regex(str(value)) if key == "regex" else JsonSchema(_as_json(value, source))
+    if problem := _problem(constraint):
+        raise UsageError(f"{source}.{key} cannot confine a reply: {problem}")
+    return constraint
+
+
+def grammar_of(constraint: Regex | JsonSchema) -> str:
+    """In llguidance's form. JSON gets no free white space, with which a model could fill its whole reply."""
+    if isinstance(constraint, Regex):
+        return LLMatcher.grammar_from_regex(constraint.pattern)
+    layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    return LLMatcher.grammar_from_json_schema(constraint.schema, defaults=layout)  # type: ignore[arg-type]
+
+
+def _as_json(schema: Any, source: str) -> str:
+    try:
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        if isinstance(schema, Mapping):
+            return json.dumps(dict(schema))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{source}.json_schema is not JSON: {error}.") from error
+    raise UsageError(f"{source}.json_schema must be a JSON object.")
+
+
+@lru_cache(maxsize=1024)
+def _problem(constraint: Regex | JsonSchema) -> str:
+    try:
+        return " ".join(LLMatcher.validate_grammar(grammar_of(constraint)).split())
+    except ValueError as error:
+        return " ".join(str(error).split())

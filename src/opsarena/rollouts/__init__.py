@@ -1,0 +1,1 @@
+"""Playing to learn: the episodes of training, their rollouts and their groups."""
