@@ -2,16 +2,34 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from llguidance import LLMatcher
 
+from opsarena.envs.text.settings import TextSettings
 from opsarena.envs.text.types import Choices, Constraint, JsonSchema, Regex
 from opsarena.errors import UsageError
+from opsarena.files import read_text, read_yaml
 
 KEYS = ("choices", "regex", "json_schema")
 MOST_CHOICES = 10_000
+
+
+def reply_constraint(settings: TextSettings) -> Constraint | None:
+    """What `env.reply` asks of every reply."""
+    reply = settings.reply
+    return constraint_in(asdict(reply) | {"json_schema": schema_read(reply.json_schema)}, "env.reply")
+
+
+def schema_read(schema: Any) -> Any:
+    """The JSON text in the file that a setting names, or else the setting as it is."""
+    suffix = Path(schema).suffix.lower() if isinstance(schema, str) else None
+    if suffix in (".yaml", ".yml"):
+        return json.dumps(read_yaml(schema), default=str)
+    return read_text(schema) if suffix == ".json" else schema
 
 
 def constraint_in(given: Mapping[str, Any], source: str) -> Constraint | None:

@@ -3,7 +3,9 @@
 from dataclasses import field
 from typing import Annotated, Any
 
-from opsarena.settings import Count, Positive, one_of, settings
+from pydantic import Field
+
+from opsarena.settings import Count, Natural, Positive, Url, one_of, settings
 
 
 @settings
@@ -23,12 +25,38 @@ class TextSettings:
 
 
 @settings
+class ExpectSettings:
+    """What the rewards of the same names look for. If one is None, each row has its own, in a column of that name."""
+
+    regex: str | None = None
+    json_schema: Any = None  # in any form that `ReplySettings` takes
+
+
+@settings
+class JudgeSettings:
+    """The OpenAI-compatible endpoint behind the `judge` reward."""
+
+    url: Url | None = None
+    model: str | None = None
+    rubric: str = "The reply is correct, and does what was asked."
+    key_variable: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] = "OPENAI_API_KEY"  # its name, never the key
+    max_tokens: Count = 1024
+    timeout: Positive = 120.0  # seconds
+    retries: Natural = 2
+    concurrency: Count = 8  # requests at once
+
+
+@settings
 class PromptsSettings(TextSettings):
     name: Annotated[str, one_of("prompts")] = "prompts"
     data: str  # a file, a folder or a Hub id
+    subset: str | None = None  # of a Hub dataset that has several
     prompt_column: str = "prompt"
+    answer_column: str = "answer"
     rewards: list[str]  # built-in names, or module:function
     reward_weights: list[float] | None = None
+    expect: ExpectSettings = field(default_factory=ExpectSettings)
+    judge: JudgeSettings = field(default_factory=JudgeSettings)
     tools: list[str] = field(default_factory=list)  # module:function
     tool_timeout: Positive = 30.0  # seconds
 
