@@ -73,6 +73,9 @@ class Observation(NamedTuple):
     active: Bools  # [envs, agents]: who must act now; nobody, once an episode is over
     texts: np.ndarray | None = None  # [envs, agents], where the space has Text in it: a tuple of those strings
 
+    def texts_of(self, env: int, agent: int) -> tuple[str, ...]:
+        return () if self.texts is None else self.texts[env, agent]
+
 
 class Step(NamedTuple):
     reward_parts: Floats  # [envs, agents, parts]
@@ -94,7 +97,7 @@ Scene = dict[str, Any]
 
 
 class TextView(Protocol):
-    """An environment in words. It reads the features alone, so it knows what a network knows."""
+    """An environment in words. It reads the observation alone, so it knows what any policy knows."""
 
     def instruction(self, agent: int) -> str:
         """The part of the prompt that never changes."""

@@ -15,7 +15,7 @@ def view_and_state(env_id, **options):
     env = make_env(settings, 1)
     env.reset(np.array([0]))
     view = make_text_view(settings, env.spaces)
-    return view, view.describe(env.observe().features[0, 0], 0)
+    return view, view.describe(env.observe().features[0, 0], 0, *env.observe().texts_of(0, 0))
 
 
 def test_the_default_view_comes_from_the_spaces():

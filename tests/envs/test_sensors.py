@@ -175,7 +175,7 @@ def test_failed_sensors_and_silenced_agents_have_no_choices():
     env.reset(np.arange(64))
     for _ in range(10):
         env.step(env.heuristic(env.observe()))
-    _, mask, active = env.observe()
+    _, mask, active, _ = env.observe()
     assert (active.sum(axis=1) == 2).all()
     working = env.states["sensors"]["working"] > 0
     controlled = active[..., None] & (np.arange(4)[:, None] == OWNERS) & working[:, None]

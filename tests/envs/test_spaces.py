@@ -2,9 +2,10 @@ import json
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
 from gymnasium.utils.env_checker import data_equivalence
 
+from opsarena.envs.adapters import format_1
 from opsarena.envs.space_json import spaces_from_json, spaces_to_json
 from opsarena.envs.spaces import Codec, Spaces
 from opsarena.errors import UsageError
@@ -58,3 +59,26 @@ def test_an_agent_that_has_seen_nothing_yet_still_has_an_observation():
     space = Dict(cell=Discrete(3, start=1), flags=MultiBinary(2), pair=MultiDiscrete([2, 3]), level=Box(-1, 1, (1,)))
     codec = Codec(space, Discrete(2))
     assert codec.unflattened(np.zeros(len(codec.measured), dtype=np.float32)) in space
+
+
+WITH_TEXT = Dict([("z", Discrete(2)), ("note", Text(3)), ("pair", Tuple([Text(2), Box(0, 9, (1,))]))])
+
+
+def test_text_travels_beside_the_features():
+    spaces = Spaces({"a": Codec(WITH_TEXT, Discrete(2)), "b": Codec(Text(4), Discrete(2))})
+    seen = {"z": 1, "note": "hé", "pair": ("ok", np.float32([7]))}
+    features, texts = spaces.features(0, seen), spaces.texts_in(0, seen)
+    assert (features.tolist(), texts, spaces.texts) == ([0, 1, 7], ("hé", "ok"), 2)
+    assert data_equivalence(spaces.native(0, features, spaces.mask(0, None), texts)[0], seen | {"z": np.int64(1)})
+    assert (spaces.features(1, "word").tolist(), spaces.texts_in(1, "word")) == ([0, 0, 0], ("word", ""))
+    with pytest.raises(UsageError, match="has 5 where its space has Text"):
+        spaces.texts_in(1, 5)
+
+
+def test_features_of_format_1_are_split_into_numbers_and_texts():
+    spaces = Spaces({"a": Codec(WITH_TEXT, Discrete(2)), "b": Codec(Text(4), Discrete(2))})
+    saved = np.float32([[[0, 1, 104, 233, 0, 111, 107, 7], [110, 111, 0, 0, 0, 0, 0, 0]]])
+    assert format_1.released_width(spaces) == 8
+    state = format_1.batch_state(spaces, {"features": saved})
+    assert state["features"].tolist() == [[[0, 1, 7], [0, 0, 0]]]
+    assert state["texts"] == [[["hé", "ok"], ["no", ""]]]

@@ -27,7 +27,7 @@ def test_it_samples_from_the_policys_own_distribution(words):
     if policy.normaliser:
         policy.normaliser.mean += 0.5
         policy.normaliser.variance *= 0.3
-    many = Observation(*(np.repeat(array, DRAWS, axis=0) for array in observation))
+    many = Observation(*(np.repeat(array, DRAWS, axis=0) for array in observation[:3]))
     with torch.no_grad():
         expected = policy(inputs).distribution
         actions = torch.from_numpy(Reflex(policy, many, np.random.default_rng(0))(many)[:, observation.active[0]])

@@ -12,7 +12,7 @@ from openenv.core.env_server import Action, Environment, Observation, State, cre
 from pydantic import Field, create_model
 
 from opsarena.envs.adapters.schema import as_json, schema_of
-from opsarena.envs.factory import make_env, make_text_view
+from opsarena.envs.factory import env_label, make_array_env, make_text_view, takes_text
 from opsarena.envs.seeds import training_seeds
 from opsarena.envs.settings import EnvSettings
 from opsarena.envs.spaces import Spaces
@@ -43,7 +43,7 @@ class Session(Environment):
 
     def __init__(self, settings: EnvSettings) -> None:
         super().__init__()
-        self.env = make_env(settings, 1)
+        self.env = make_array_env(settings, 1)
         self.view = make_text_view(settings, self.env.spaces)
         self._actions = jsonschema.Draft202012Validator(schema_of(_team_space(self.env.spaces, "action_space")))
         self._rng, self._state = np.random.default_rng(), State()
@@ -90,11 +90,13 @@ class Session(Environment):
         }
 
     def _seen(self, **outcome: Any) -> Seen:
-        [features], [masks], [active] = self.env.observe()
+        seen = self.env.observe()
+        [features], [masks], [active] = seen[:3]
         agents, observations, texts, legal = self.env.layout.agents, {}, {}, []
         for index, agent in enumerate(agents):
-            observation, mask = self.env.spaces.native(index, features[index], masks[index])
-            observations[agent], texts[agent] = as_json(observation), self.view.describe(features[index], index)
+            words = seen.texts_of(0, index)
+            observation, mask = self.env.spaces.native(index, features[index], masks[index], words)
+            observations[agent], texts[agent] = as_json(observation), self.view.describe(features[index], index, *words)
             legal += (mask | ~active[index]).tolist()
         return Seen(
             observation=observations if len(agents) > 1 else observations[agents[0]],
@@ -106,6 +108,11 @@ class Session(Environment):
 
 
 def create_server(settings: EnvSettings, sessions: int) -> FastAPI:
+    if takes_text(settings):
+        raise UsageError(
+            f"{env_label(settings)} is a text task, and only environments with numeric or categorical actions "
+            "can be served. Train on it directly, with the same env settings."
+        )
     with closing(Session(settings)) as sample:
         spaces = sample.env.spaces
 

@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 
-from opsarena.envs.batch import BatchEnv
 from opsarena.envs.simulator import Simulator
+from opsarena.envs.text.batch import AnyBatch
 from opsarena.errors import unknown
 
 
-def limits_of(env: BatchEnv, given: Mapping[str, float | None]) -> dict[str, float]:
+def limits_of(env: AnyBatch, given: Mapping[str, float | None]) -> dict[str, float]:
     """The environment's own limits, changed by those `given`; None lifts one."""
+    inner = env.unwrapped
     for name in given:
-        if isinstance(env, Simulator) and name not in env.costs:
-            raise unknown("cost", name, env.costs)
+        if isinstance(inner, Simulator) and name not in inner.costs:
+            raise unknown("cost", name, inner.costs)
     return {name: limit for name, limit in {**env.cost_limits, **given}.items() if limit is not None}
 
 

@@ -26,6 +26,7 @@ class SimulatorSettings:
     scenario: dict[str, Any] = field(default_factory=dict)  # figures that replace the task's
     scenario_file: str | None = None  # more of them, in YAML
     curriculum: CurriculumSettings = field(default_factory=CurriculumSettings)
+    parser: str | None = None  # module:function, which reads an action from a free-text reply
 
 
 @settings
@@ -42,6 +43,7 @@ class ForeignSettings(TextSettings):
     vectorised: bool = False  # train on the environment's own `VectorEnv`
     text: dict[str, Any] = field(default_factory=dict)  # words for a language model; see `Wording`
     text_file: str | None = None  # more of them, in YAML
+    parser: str | None = None  # module:function, which reads an action from a free-text reply
 
 
 @settings

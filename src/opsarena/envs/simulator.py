@@ -153,7 +153,7 @@ class Simulator(BatchEnv, Generic[TaskT]):
             mask=np.zeros((*team, self.layout.mask_size), dtype=np.bool_),
             active=np.repeat(self.states["running"][:, None] > 0, team[1], axis=1),
         )
-        self.look(*observation)
+        self.look(observation.features, observation.mask, observation.active)
         return observation
 
     def _step(self, actions: Floats, illegal: Bools) -> Step:

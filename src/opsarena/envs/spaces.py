@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Text, Tuple
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from opsarena.envs.characters import as_numbers, as_text, numeric_space
 from opsarena.errors import UsageError
 from opsarena.types import Bools, Entities, Floats, Layout
 
@@ -17,17 +16,18 @@ MASK_KEY = "action_mask"
 OPEN_REACH = 3.0  # how far a grid goes where there is no bound
 
 
-def leaves(space: Space) -> Iterator[Space]:
+def leaves(space: Space, allow_text: bool = False) -> Iterator[Space]:
     """The simple spaces inside `space`, in the order in which Gymnasium flattens them."""
     if isinstance(space, Dict | Tuple):
         for part in space.values() if isinstance(space, Dict) else space:
-            yield from leaves(part)
-    elif isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+            yield from leaves(part, allow_text)
+    elif isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary) or (allow_text and isinstance(space, Text)):
         yield space
     else:
         raise UsageError(
             f"{type(space).__name__} spaces are not supported. Wrap the environment so that it uses "
-            "Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple; observations may also be Text."
+            "Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple. An observation may also hold Text, "
+            "and an action may be a single Text."
         )
 
 
@@ -51,6 +51,11 @@ def batched(space: Space, values: Sequence[Any]) -> Any:
     return concatenate(space, values, empty)
 
 
+def text_table(rows: Sequence[Sequence[Sequence[str]]]) -> np.ndarray:
+    """Each agent's texts in each environment, in the form of `Observation.texts`."""
+    return np.fromiter((tuple(own) for row in rows for own in row), dtype=object).reshape(len(rows), -1)
+
+
 def field_sizes(leaf: Space) -> list[int]:
     """How many choices each categorical field of a simple space has."""
     if isinstance(leaf, Discrete):
@@ -72,7 +77,7 @@ def grid(low: float, high: float, points: int) -> Floats:
 
 
 class Codec:
-    """One agent's observations, masks and actions, to and from their flat form."""
+    """One agent's observations, masks and actions, to and from their flat form. Text travels beside the features."""
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self.observation_space = observation_space
@@ -81,9 +86,12 @@ class Codec:
         self.seen_space = observation_space  # without any mask
         if isinstance(observation_space, Dict):
             self.seen_space = Dict([(key, part) for key, part in observation_space.items() if key != MASK_KEY])
-        self._seen = numeric_space(self.seen_space)
-        self.has_text = self._seen != self.seen_space
-        self.measured = [isinstance(leaf, Box) for leaf in leaves(self._seen) for _ in range(spaces.flatdim(leaf))]
+        self.seen_leaves = list(leaves(self.seen_space, allow_text=True))
+        numeric = [leaf for leaf in self.seen_leaves if not isinstance(leaf, Text)]
+        self.text_count = len(self.seen_leaves) - len(numeric)
+        self.has_text = self.text_count > 0
+        self._seen = Tuple(numeric) if self.has_text else self.seen_space
+        self.measured = [isinstance(leaf, Box) for leaf in numeric for _ in range(spaces.flatdim(leaf))]
         self._leaves = list(leaves(action_space))
         self.choices = [size for leaf in self._leaves for size in field_sizes(leaf)]
         boxes = [leaf for leaf in self._leaves if isinstance(leaf, Box)]
@@ -92,7 +100,9 @@ class Codec:
 
     def features(self, observation: Any) -> Floats:
         if self.has_text:
-            observation = as_numbers(self.seen_space, observation)
+            observation = tuple(value for leaf, value in self._parts(observation) if not isinstance(leaf, Text))
+            if not observation:
+                return np.zeros(0, dtype=np.float32)
         features = np.asarray(spaces.flatten(self._seen, observation), dtype=np.float32)
         if features.size != len(self.measured):
             raise UsageError(
@@ -100,6 +110,16 @@ class Codec:
                 f"{self.observation_space}."
             )
         return features
+
+    def texts(self, observation: Any) -> tuple[str, ...]:
+        texts = tuple(value for leaf, value in self._parts(observation) if isinstance(leaf, Text))
+        for text in texts:
+            if not isinstance(text, str):
+                raise UsageError(f"An observation has {text!r:.80} where its space has Text. Give a string.")
+        return texts
+
+    def _parts(self, observation: Any) -> Iterator[tuple[Space, Any]]:
+        return zip(self.seen_leaves, leaf_values(self.seen_space, observation), strict=True)
 
     def all_features(self, observations: Sequence[Any]) -> Floats:
         """[observations, features], with short cuts for the two common spaces."""
@@ -120,11 +140,14 @@ class Codec:
         flat = [mask if getattr(mask, "shape", None) == shape else self.mask(mask) for mask in masks]
         return np.array(flat, dtype=np.bool_)
 
-    def unflattened(self, features: Floats) -> Any:
+    def unflattened(self, features: Floats, texts: Sequence[str] = ()) -> Any:
         """The observation again, without any mask that it held. All zeros give each category's first value."""
         own = features[: len(self.measured)]
-        observation = spaces.unflatten(self._seen, own if own.any() else _blank(self._seen))
-        return as_text(self.seen_space, observation) if self.has_text else observation
+        numeric = spaces.unflatten(self._seen, own if own.any() else _blank(self._seen)) if self.measured else ()
+        if not self.has_text:
+            return numeric
+        assert len(texts) >= self.text_count, "pass on the observation's texts"
+        return _nested(self.seen_space, iter(numeric), iter(texts))
 
     def mask(self, given: Any) -> Bools:
         """A flat mask from a flat one (sb3-contrib's form) or a nested one (Gymnasium's)."""
@@ -175,6 +198,14 @@ def _blank(space: Space) -> Floats:
     return np.concatenate([[], *parts], dtype=np.float32)
 
 
+def _nested(space: Space, numeric: Iterator[Any], texts: Iterator[str]) -> Any:
+    if isinstance(space, Dict):
+        return {key: _nested(part, numeric, texts) for key, part in space.items()}
+    if isinstance(space, Tuple):
+        return tuple(_nested(part, numeric, texts) for part in space)
+    return next(texts if isinstance(space, Text) else numeric)
+
+
 def _concatenated(value: Any) -> np.ndarray:
     if isinstance(value, list | tuple) and len(value) and not np.isscalar(value[0]):
         return np.concatenate([_concatenated(part) for part in value])
@@ -211,6 +242,7 @@ class Spaces:
             high=tuple(map(max, _by_position([codec.high for codec in self.codecs]))),
             entities=entities,
         )
+        self.texts = max(codec.text_count for codec in self.codecs)  # in each agent's observation, once padded
         starts = [field.start for field in self.layout.fields]
         self._first_choices = np.zeros(self.layout.mask_size, dtype=np.bool_)
         self._first_choices[starts] = True
@@ -226,6 +258,10 @@ class Spaces:
         own = self.codecs[agent].features(observation)
         missing = self.layout.features - own.size
         return np.pad(own, (0, missing)) if missing else own
+
+    def texts_in(self, agent: int, observation: Any) -> tuple[str, ...]:
+        own = self.codecs[agent].texts(observation) if self.texts else ()
+        return own + ("",) * (self.texts - len(own))
 
     def mask(self, agent: int, given: Any) -> Bools:
         if len(self.codecs) == 1:
@@ -254,10 +290,10 @@ class Spaces:
             values[field] = grid(*bounds, sizes[field])
         return values
 
-    def native(self, agent: int, features: Floats, mask: Bools) -> tuple[Any, Bools]:
+    def native(self, agent: int, features: Floats, mask: Bools, texts: Sequence[str] = ()) -> tuple[Any, Bools]:
         """An observation in the agent's own space again, and its own flat mask."""
         codec, own_mask = self.codecs[agent], mask[self._mask_places[agent]]
-        observation = codec.unflattened(features)
+        observation = codec.unflattened(features, texts)
         if codec.mask_in_observation:
             observation[MASK_KEY] = own_mask.astype(np.int8)
         return observation, own_mask

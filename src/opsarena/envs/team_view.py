@@ -75,7 +75,7 @@ class TeamView(ParallelEnv):
         """The text view of each agent who is to act."""
         if self.render_mode is None:
             return None
-        view, (features, _, active) = self.simulator.text_view(), self.simulator.observe()
+        view, (features, _, active, _) = self.simulator.text_view(), self.simulator.observe()
         return "\n\n".join(
             f"{agent}:\n{view.describe(features[0, index], index)}"
             for index, agent in enumerate(self.possible_agents)
@@ -95,7 +95,7 @@ class TeamView(ParallelEnv):
         return flat
 
     def _seen(self) -> tuple[Info, Info]:
-        features, masks, active = self.simulator.observe()
+        features, masks, active, _ = self.simulator.observe()
         observations, infos = {}, {}
         for index, agent in enumerate(self.agents):
             observations[agent], mask = self.simulator.spaces.native(index, features[0, index], masks[0, index])

@@ -50,7 +50,8 @@ def user_player(reference: str) -> Player:
         def rule(observation: Observation) -> Floats:
             actions = np.zeros((*observation.active.shape, env.layout.action_size), dtype=np.float32)
             for row, agent in zip(*np.nonzero(observation.active), strict=True):
-                seen, mask = env.spaces.native(agent, observation.features[row, agent], observation.mask[row, agent])
+                features, texts = observation.features[row, agent], observation.texts_of(row, agent)
+                seen, mask = env.spaces.native(agent, features, observation.mask[row, agent], texts)
                 offered: dict[str, Any] = {
                     "mask": mask,
                     "info": {MASK_KEY: mask},

@@ -49,7 +49,7 @@ class Reflex:
 
     def decisions(self) -> Decisions:
         observations, *columns = zip(*self.seen, strict=True)
-        joined = Observation(*map(np.concatenate, zip(*observations, strict=True)))
+        joined = Observation(*map(np.concatenate, zip(*(seen[:3] for seen in observations), strict=True)))
         inputs = Actor(self.policy, len(joined.active), torch.Generator()).inputs(joined, joined.active)
         rows = slice(None) if joined.active.all() else joined.active.ravel()
         outputs, actions = (torch.from_numpy(np.concatenate(column)[rows]).to(self.device) for column in columns)

@@ -78,7 +78,7 @@ class Game:
         self.env.close()
 
     def _fields(self) -> list[Blank]:
-        [masks], [active] = self.env.observe()[1:]
+        [masks], [active] = self.env.observe()[1:3]
         layout, fields = self.env.layout, []
         for agent in np.flatnonzero(active).tolist():
             replies = self.recorder.view.replies(agent)

@@ -11,6 +11,7 @@ from opsarena.envs.adapters.game import Frames
 from opsarena.envs.adapters.workers import FAILED_ROW, Games, Order, Workers, open_game
 from opsarena.envs.batch import BatchEnv
 from opsarena.envs.settings import ForeignSettings
+from opsarena.envs.spaces import text_table
 from opsarena.errors import UsageError
 from opsarena.types import Bools, Floats, Ints, Observation, Step
 
@@ -70,6 +71,7 @@ class ForeignBatch(BatchEnv):
         self._features = np.zeros((*team, self.layout.features), dtype=np.float32)
         self._mask = np.ones((*team, self.layout.mask_size), dtype=np.bool_)
         self._active = np.zeros(team, dtype=np.bool_)
+        self._texts = text_table([[("",) * self.spaces.texts] * team[1]] * size) if self.spaces.texts else None
         self._scores = np.full(size, np.nan)
         self._seeds = np.zeros(size, dtype=np.int64)
         self._histories = Histories(*team, self.layout.action_size)
@@ -91,7 +93,8 @@ class ForeignBatch(BatchEnv):
         self._replay(rows, seeds, [np.zeros(0)] * len(rows))
 
     def _observe(self) -> Observation:
-        return Observation(self._features.copy(), self._mask.copy(), self._active.copy())
+        texts = None if self._texts is None else self._texts.copy()
+        return Observation(self._features.copy(), self._mask.copy(), self._active.copy(), texts)
 
     def _step(self, actions: Floats, illegal: Bools) -> Step:
         rows = np.flatnonzero(self._active.any(axis=1))
@@ -137,6 +140,8 @@ class ForeignBatch(BatchEnv):
             raise
         self._features[rows], self._mask[rows], self._active[rows] = frames.features, frames.mask, frames.active
         self._scores[rows] = frames.scores
+        if self._texts is not None:
+            self._texts[rows] = text_table(frames.texts.tolist())
         self._require(np.isfinite(frames.features), "an observation that is NaN or infinite", rows)
         if np.count_nonzero(frames.mask) < frames.mask.size:
             for field in self.layout.fields:
@@ -158,15 +163,19 @@ class ForeignBatch(BatchEnv):
             self._histories[row] = history
         self._run(self._games.replay, rows, list(map(Order, seeds.tolist(), histories)))
 
-    def _restore(self, seeds: Ints, histories: list[Floats], features: Floats, active: Bools) -> None:
-        self._replay(np.arange(self.size), seeds, histories)
+    def _restore(self, seeds: Ints, histories: list[Floats], features: Floats, active: Bools, texts: Any) -> None:
+        rows = np.arange(self.size)
+        self._replay(rows, seeds, histories)
         self._active &= active
         self._observation = None
-        if not np.array_equal(self._features, features):
+        if not np.array_equal(self._features, features) or self._listed_texts(rows) != texts:
             raise NotReplayable(
                 f"{self.settings.id} gave another episode for the same seed and actions, so it cannot be "
                 "forked. Draw all its randomness from the seed given to reset(), or use algo.groups=episode."
             )
+
+    def _listed_texts(self, rows: Ints) -> list[list[list[str]]] | None:
+        return None if self._texts is None else [list(map(list, row)) for row in self._texts[rows]]
 
     def grade(self, rows: Ints) -> dict[str, Floats]:
         return {} if np.isnan(self._scores[rows]).all() else {"score": self._scores[rows]}
@@ -178,7 +187,7 @@ class ForeignBatch(BatchEnv):
         fork._games, fork._fork_games = self._fork_games, None
         fork._clear(len(rows))
         histories = [self._histories[row] for row in rows]
-        fork._restore(self._seeds[rows], histories, self._features[rows], self._active[rows])
+        fork._restore(self._seeds[rows], histories, self._features[rows], self._active[rows], self._listed_texts(rows))
         return fork
 
     def state_dict(self) -> dict[str, Any]:
@@ -187,10 +196,11 @@ class ForeignBatch(BatchEnv):
             "histories": [self._histories[row] for row in range(self.size)],
             "features": self._features.copy(),
             "active": self._active.copy(),
+            "texts": self._listed_texts(np.arange(self.size)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._restore(state["seeds"], state["histories"], state["features"], state["active"])
+        self._restore(state["seeds"], state["histories"], state["features"], state["active"], state.get("texts"))
 
     def close(self) -> None:
         for games in filter(None, (self._games, self._fork_games)):

@@ -13,7 +13,7 @@ from opsarena.types import Bools, Floats
 
 
 class Frames(NamedTuple):
-    """Some games after a reset or a step. The arrays begin [games, agents], but for the last two."""
+    """Some games after a reset or a step. The arrays begin [games, agents], but for the last three."""
 
     features: Floats
     mask: Bools
@@ -22,11 +22,13 @@ class Frames(NamedTuple):
     truncated: Bools
     scores: Floats  # NaN where there is none
     costs: np.ndarray  # of dicts
+    texts: np.ndarray  # of lists, with each agent's tuple of strings; of None where the space has no Text
 
     @classmethod
     def of(cls, rows: Iterable[Sequence[Any]]) -> Self:
-        """From each game's own seven values."""
-        return cls(*map(np.array, zip(*rows, strict=True)))
+        """From each game's own values."""
+        *columns, texts = zip(*rows, strict=True)
+        return cls._make([*map(np.array, columns), np.fromiter(texts, dtype=object)])
 
 
 class Game(Protocol):

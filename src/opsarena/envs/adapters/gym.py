@@ -40,6 +40,9 @@ class GymGame:
     def frames(self, outcomes: Sequence[Outcome]) -> Frames:
         observations, masks, rewards, terminated, truncated, infos = zip(*outcomes, strict=True)
         ended, cut = np.array(terminated, dtype=np.bool_)[:, None], np.array(truncated, dtype=np.bool_)[:, None]
+        texts = np.empty(len(outcomes), dtype=object)
+        if self.spaces.texts:
+            texts = np.fromiter(([self.spaces.texts_in(0, seen)] for seen in observations), dtype=object)
         return Frames(
             features=self.spaces.codecs[0].all_features(observations)[:, None],
             mask=self.spaces.codecs[0].all_masks(masks)[:, None],
@@ -48,6 +51,7 @@ class GymGame:
             truncated=cut & ~ended,
             scores=np.array([info.get("score") for info in infos], dtype=float),
             costs=np.array([info and costs_in(info) for info in infos]),
+            texts=texts,
         )
 
     def close(self) -> None:

@@ -82,10 +82,10 @@ class SpacesText:
         role = f" You are {agents[agent]}." if len(agents) > 1 else ""
         return f"{(self.wordings[agent].description or '').strip()}{role} Choose the action that earns the most reward."
 
-    def describe(self, features: Floats, agent: int) -> str:
+    def describe(self, features: Floats, agent: int, *texts: str) -> str:
         """A value comes before its name, where a causal model can read both at once."""
         codec = self.spaces.codecs[agent]
-        values = iter(leaf_values(codec.seen_space, codec.unflattened(features)))
+        values = iter(leaf_values(codec.seen_space, codec.unflattened(features, texts)))
         parts = []
         for item in self._seen[agent]:
             if item.place == 0:

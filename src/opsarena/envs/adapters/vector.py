@@ -10,7 +10,7 @@ from gymnasium.vector.utils import iterate
 from opsarena.envs.adapters.batch import ForeignBatch, NotReplayable
 from opsarena.envs.batch import BatchEnv
 from opsarena.envs.settings import ForeignSettings
-from opsarena.envs.spaces import MASK_KEY
+from opsarena.envs.spaces import MASK_KEY, text_table
 from opsarena.errors import UsageError
 from opsarena.types import Bools, Floats, Ints, Observation, Step
 
@@ -42,7 +42,7 @@ class VectorBatch(BatchEnv):
             self._see(*self.envs.reset(seed=int(seeds[0])), np.ones(self.size, dtype=np.bool_))
 
     def _observe(self) -> Observation:
-        return Observation(self._features[:, None], self._mask[:, None], self._active[:, None])
+        return Observation(self._features[:, None], self._mask[:, None], self._active[:, None], self._texts)
 
     def _step(self, actions: Floats, illegal: Bools) -> Step:
         moves = self.spaces.codecs[0].decode_batch(actions[:, 0])
@@ -61,6 +61,7 @@ class VectorBatch(BatchEnv):
         if not isinstance(observations, np.ndarray):
             observations = list(iterate(self.envs.observation_space, observations))
         self._features, self._active = codec.all_features(observations), active
+        self._texts = text_table([[codec.texts(seen)] for seen in observations]) if codec.has_text else None
         self._mask = self._unmasked if masks is None else codec.all_masks(masks)
 
     def grade(self, rows: Ints) -> dict[str, Floats]:

@@ -17,6 +17,11 @@ Outcome = tuple[Any, ...]  # one game's row of `Frames`
 
 
 def open_zoo_game(settings: ForeignSettings) -> Game:
+    env = make_zoo(settings)
+    return ParallelGame(env) if isinstance(env, ParallelEnv) else TurnGame(env)
+
+
+def make_zoo(settings: ForeignSettings) -> Any:
     """`id` is a module with `parallel_env` or else `env`, or `module:callable`."""
     if ":" in settings.id:
         creator = user_object(settings.id)
@@ -29,8 +34,7 @@ def open_zoo_game(settings: ForeignSettings) -> Game:
         env = creator(**settings.kwargs)
     except TypeError as error:
         raise UsageError(f"Cannot make env.id={settings.id}: {error}") from error
-    env = wrapped(env, settings)
-    return ParallelGame(env) if isinstance(env, ParallelEnv) else TurnGame(env)
+    return wrapped(env, settings)
 
 
 class ZooGame:
@@ -59,11 +63,13 @@ class ZooGame:
         layout = self.spaces.layout
         self._features: list[Floats] = [np.zeros(layout.features, dtype=np.float32) for _ in self.agents]
         self._masks = [self.spaces.mask(index, None) for index in range(len(self.agents))]
+        self._texts = [("",) * self.spaces.texts] * len(self.agents)
         self._truncated = [False] * len(self.agents)
 
     def _see(self, name: Any, observation: Any, info: Mapping[str, Any]) -> None:
         index, spaces = self.agents.index(name), self.spaces
         self._features[index] = spaces.features(index, observation)
+        self._texts[index] = spaces.texts_in(index, observation)
         self._masks[index] = spaces.mask(index, spaces.offered_mask(index, observation, info))
 
     def _outcome(self, acting: list[Any], rewards: Mapping[Any, float], infos: list[Mapping[str, Any]]) -> Outcome:
@@ -82,6 +88,7 @@ class ZooGame:
             list(self._truncated),
             float(np.mean(scores)) if scores else np.nan,
             costs,
+            list(self._texts) if self.spaces.texts else None,
         )
 
 

@@ -38,7 +38,7 @@ class CivicText:
     def instruction(self, agent: int) -> str:
         return "Govern a country: keep it prosperous, healthy, content and safe. Reply with your budget in JSON."
 
-    def describe(self, features: Floats, agent: int) -> str:
+    def describe(self, features: Floats, agent: int, *texts: str) -> str:
         stage = STAGES[np.digitize(features[Seen.TURN], STAGE_STARTS)]
         indicators = [
             f"{LEVELS[np.digitize(features[seen], starts)]} {name}"

@@ -17,7 +17,7 @@ class CloudText:
     def instruction(self, agent: int) -> str:
         return "Cut the cloud bill without outages or exposure."
 
-    def describe(self, features: Floats, agent: int) -> str:
+    def describe(self, features: Floats, agent: int, *texts: str) -> str:
         slots = features[CLOCK_FEATURES:].reshape(-1, SLOT_FEATURES)
         lines = [_line(seen, name) for seen, name in zip(slots, NAMES, strict=True) if seen[Seen.PRESENT]]
         return "\n".join(lines) or "The fleet is empty."

@@ -36,7 +36,7 @@ class DelegationText:
             f"then a mode ({', '.join(MODES)})."
         )
 
-    def describe(self, features: Floats, agent: int) -> str:
+    def describe(self, features: Floats, agent: int, *texts: str) -> str:
         slots = features[PROGRESS_FEATURES:].reshape(SLOTS, SLOT_FEATURES)
         lines = [_line(seen, name) for seen, name in zip(slots, self.names, strict=True) if seen[Seen.PRESENT]]
         return "\n".join([_progress(features), *lines])

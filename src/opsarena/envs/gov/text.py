@@ -35,7 +35,7 @@ class GovText:
     def instruction(self, agent: int) -> str:
         return "Run a district office: finish cases on time, and treat the services fairly."
 
-    def describe(self, features: Floats, agent: int) -> str:
+    def describe(self, features: Floats, agent: int, *texts: str) -> str:
         order = ORDERS[features[Overview.URGENT_FIRST : Overview.CLEARANCE + 1].argmax()]
         time = _level(features[Overview.DAYS_LEFT] * DAYS_SCALE, TIMES)
         heading = f"{time}, {order} order, {round(features[Overview.ESCALATIONS_LEFT] * MANY)} escalations"

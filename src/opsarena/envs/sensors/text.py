@@ -31,7 +31,7 @@ class SensorsText:
             return f"You command a team of sensors. {aim} For each sensor, name a target or keep its claim."
         return f"You run a team's {AGENTS[agent]} sensors. {aim} For each of yours, name a target or idle."
 
-    def describe(self, features: Floats, agent: int) -> str:
+    def describe(self, features: Floats, agent: int, *texts: str) -> str:
         own = [index for index in range(len(SENSORS)) if features[Own.CONTROLS + index]]
         if not own:
             return "You have no sensor to task now."

@@ -1,0 +1,38 @@
+"""Gymnasium and PettingZoo environments whose actions are Text, as conversations."""
+
+from contextlib import closing
+
+from gymnasium.spaces import Text
+
+from opsarena.envs.adapters.game import wrapped
+from opsarena.envs.adapters.gym import make_gym
+from opsarena.envs.settings import ForeignSettings
+from opsarena.envs.text.episode import TextEnv
+from opsarena.errors import UsageError
+
+
+def has_text_actions(settings: ForeignSettings) -> bool:
+    if settings.name == "gym":
+        with closing(wrapped(make_gym(settings), settings)) as env:
+            return isinstance(env.action_space, Text)
+    from opsarena.envs.adapters.zoo import make_zoo  # PettingZoo is imported only where it is used
+
+    with closing(make_zoo(settings)) as zoo:
+        writers = [agent for agent in zoo.possible_agents if isinstance(zoo.action_space(agent), Text)]
+        others = [agent for agent in zoo.possible_agents if agent not in writers]
+    if writers and others:
+        raise UsageError(
+            f"In {settings.id}, '{writers[0]}' has Text actions and '{others[0]}' does not. Give every agent Text "
+            'actions, and list the replies of those who only choose in info["choices"].'
+        )
+    return bool(writers)
+
+
+def open_text_env(settings: ForeignSettings) -> TextEnv:
+    if settings.name == "gym":
+        from opsarena.envs.adapters.gym_text import GymTextEnv
+
+        return GymTextEnv(settings)
+    from opsarena.envs.adapters.zoo_text import open_zoo_text_env
+
+    return open_zoo_text_env(settings)
