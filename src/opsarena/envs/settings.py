@@ -57,6 +57,8 @@ class RemoteSettings(ForeignSettings):
     timeout: Positive = 60.0  # seconds, for each reply
     observed: list[str] | None = None  # the fields of an observation that a policy sees; None chooses
     choices: dict[str, Any] = field(default_factory=dict)  # a list of values, for a field whose schema gives none
+    fixed: dict[str, Any] = field(default_factory=dict)  # the value of an action's field that the policy does not set
+    as_text: bool = False  # play it as a conversation, even if arrays could
 
 
 EnvSettings = SimulatorSettings | ForeignSettings | RemoteSettings | PromptsSettings | GameSettings

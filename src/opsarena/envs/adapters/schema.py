@@ -1,12 +1,14 @@
 """JSON Schema, in which OpenEnv describes actions and observations, to and from Gymnasium's spaces."""
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Text, Tuple
 
 Schema = dict[str, Any]
+Label = tuple[str, list[str] | None]  # a name, and a word for each choice unless its number says it
 
 MOST_CHOICES = 1024  # a wider range of whole numbers is a measurement
 LONGEST_TEXT = 4000  # characters, where the schema gives no limit
@@ -20,6 +22,7 @@ class Shape(NamedTuple):
     space: Space
     read: Callable[[Any], Any]  # from JSON to the space
     write: Callable[[Any], Any]  # and back
+    labels: Sequence[Label] = (("", None),)  # for each number or text in the space, in Gymnasium's order
 
 
 def shape_of(schema: Schema, root: Schema, sample: Any = None) -> Shape:
@@ -45,7 +48,9 @@ def shape_of(schema: Schema, root: Schema, sample: Any = None) -> Shape:
 
 
 def one_of(values: list[Any]) -> Shape:
-    return Shape(Discrete(len(values)), values.index, values.__getitem__)
+    words = list(map(as_word, values))
+    plain = words == list(map(str, range(len(values))))
+    return Shape(Discrete(len(values)), values.index, values.__getitem__, [("", None if plain else words)])
 
 
 def record(fields: Mapping[str, Shape]) -> Shape:
@@ -53,7 +58,12 @@ def record(fields: Mapping[str, Shape]) -> Shape:
         Dict([(name, field.space) for name, field in fields.items()]),  # pairs keep their order
         lambda value: {name: field.read(value[name]) for name, field in fields.items()},
         lambda value: {name: field.write(value[name]) for name, field in fields.items()},
+        _labels(fields.items()),
     )
+
+
+def as_word(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def resolved(schema: Schema, root: Schema) -> Schema:
@@ -62,6 +72,10 @@ def resolved(schema: Schema, root: Schema) -> Schema:
         return resolved(root["$defs"][schema["$ref"].rpartition("/")[2]], root)
     options = [option for option in schema.get("anyOf", []) if option.get("type") != "null"]
     return resolved(options[0], root) if len(options) == 1 else schema
+
+
+def _labels(parts: Iterable[tuple[Any, Shape]]) -> list[Label]:
+    return [(f"{key}.{name}".rstrip("."), words) for key, part in parts for name, words in part.labels]
 
 
 def _floats(values: Any) -> np.ndarray:
@@ -84,12 +98,14 @@ def _array(schema: Schema, root: Schema, sample: Any) -> Shape:
     items = [resolved(item, root) for item in items]
     if all(item.get("type") == "number" and "enum" not in item for item in items):
         low, high = _floats([_bounds(item) for item in items]).T
-        return Shape(Box(low, high), lambda value: _floats(value).reshape(len(items)), np.ndarray.tolist)
+        labels = [(str(index), None) for index in range(len(items))]
+        return Shape(Box(low, high), lambda value: _floats(value).reshape(len(items)), np.ndarray.tolist, labels)
     parts = [shape_of(item, root, sample[index] if sample else None) for index, item in enumerate(items)]
     return Shape(
         Tuple([part.space for part in parts]),
         lambda value: tuple(part.read(item) for part, item in zip(parts, value, strict=True)),
         lambda value: [part.write(item) for part, item in zip(parts, value, strict=True)],
+        _labels(enumerate(parts)),
     )
 
 
