@@ -30,14 +30,17 @@ def why_text(settings: RemoteSettings) -> str:
 
 
 def with_choice_words(settings: RemoteSettings) -> RemoteSettings:
-    """The settings for a new run of a language model, which says each choice in words and writes each string."""
-    action = ActionFields(served_schema(settings, "action"), settings)
-    if settings.as_text or action.why_text() or settings.wrappers:  # a wrapper may change the spaces
+    """For a new run, so that a language model sees and says each choice in the server's own words."""
+    if settings.wrappers or takes_text(settings):  # a wrapper may change the spaces
         return settings
-    if action.left_empty:
-        return replace(settings, as_text=True)
     with closing(RemoteEnv(settings)) as env:
         return replace(settings, text=env.wording() | settings.text)
+
+
+def with_strings_written(settings: RemoteSettings) -> RemoteSettings:
+    """For a new run of a language model, which can write the optional strings that arrays would send empty."""
+    left_empty = ActionFields(served_schema(settings, "action"), settings).left_empty
+    return replace(settings, as_text=True) if left_empty and not settings.wrappers else settings
 
 
 class RemoteTextEnv(TextEnv):
