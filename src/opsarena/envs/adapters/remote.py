@@ -4,7 +4,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Discrete, Text
+from gymnasium.spaces import Dict, Discrete, Text
 
 from opsarena.envs.adapters.remote_actions import ActionFields
 from opsarena.envs.adapters.remote_session import Session, served_schema, warn_of_seeds, warn_of_unseen, warn_once
@@ -49,12 +49,18 @@ class RemoteEnv(gymnasium.Env):
     def wording(self) -> dict[str, Any]:
         """As `env.text` takes it: the server's own words, wherever a choice would go by its place in a list."""
         wording: dict[str, Any] = {}
-        for key, shape in (("observations", self._observed), ("actions", self._action)):
-            if any(words for _, words in shape.labels):
-                wording[key] = [{name: words} for name, words in shape.labels]
+        seen = [(name, words) for name, words in self._observed.labels if not self._is_mask(name)]
+        for key, labels in (("observations", seen), ("actions", self._action.labels)):
+            if any(words for _, words in labels):
+                wording[key] = [{name: words} for name, words in labels]
         if listed := [f"The {name} is one of: {', '.join(words)}." for name, words in self._action.labels if words]:
             wording["description"] = " ".join([f"You are playing {self.settings.id}.", *listed])
         return wording
+
+    def _is_mask(self, label: str) -> bool:
+        """The text view leaves out a mask that is at the top of a Dict space."""
+        space = self._observed.space
+        return isinstance(space, Dict) and MASK_KEY in space.spaces and MASK_KEY in label.split(".")
 
     def _seen(self, fields: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         info = {name: fields[name] for name in TO_INFO if fields.get(name) is not None}

@@ -36,8 +36,11 @@ class ActionFields:
         }
         if self.free_form:
             self.fields = {name: {"enum": values} for name, values in self.choices.items()}
-        needed = [name for name in self.fields if name in own.get("required", []) or name in self.choices]
-        self.main = needed or list(self.fields)[:1]  # without these, an action says nothing
+        # Without its main fields an action says nothing: those that are required, or else the first that can vary.
+        self.main = [name for name in self.fields if name in own.get("required", []) or name in self.choices]
+        varying = [name for name, field in self.fields.items() if "const" not in field]
+        if set(self.main).isdisjoint(varying):
+            self.main += varying[:1]
         self.shapes = {name: shape for name in self.fields if (shape := self._shape(name))}
         self.takes_tools = any(_is_tool_call(variant) for variant in self.variants or [own])
 
@@ -59,7 +62,7 @@ class ActionFields:
         """Why arrays cannot play the action, and what would let them. Empty if they can."""
         if self.takes_tools:
             return "Its actions are tool calls."
-        if not self.fields:
+        if not self.main:
             return "Its action's schema lists no field to play."
         for name in self.main:
             if name not in self.shapes:
@@ -73,7 +76,7 @@ class ActionFields:
         """None for text, for a whole number that has no bounds, and for whatever has no shape."""
         if name in self.choices:
             return one_of(self.choices[name])
-        with suppress(Unsupported):
+        with suppress(Unsupported, RecursionError):  # a schema may refer to itself
             shape = shape_of(self.fields[name], self.root)
             unbounded = self.kind(name) == "integer" and isinstance(shape.space, Box)
             return None if unbounded or _holds_text(shape.space) else shape
@@ -100,7 +103,7 @@ class WrittenAction:
         if "tokens" in action.main and action.kind("tokens") == "array":
             raise UsageError("The action's 'tokens' are ids from the server's own tokenizer. Only text can be sent.")
         self.action = action
-        self.lone = action.main[0] if len(action.fields) == 1 else None
+        self.lone = next(iter(action.fields)) if len(action.fields) == 1 else None
         self.constraint({})  # so that a schema that cannot confine a reply is refused at once
 
     @property
