@@ -18,15 +18,15 @@ DEEPEST_YAML = 16
 MOST_YAML_VALUES = 100_000  # after aliases are expanded
 
 
-def read_text(path: str | Path) -> str:
+def read_text(path: str | Path, largest: int = LARGEST_TEXT) -> str:
     """UTF-8, or UTF-16 with a byte-order mark; any line ending."""
     try:
         with Path(path).expanduser().open("rb") as file:
-            data = file.read(LARGEST_TEXT + 1)
+            data = file.read(largest + 1)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(data) > LARGEST_TEXT:
-        raise UsageError(f"{path} is larger than the limit of {LARGEST_TEXT // 2**20} MB.")
+    if len(data) > largest:
+        raise UsageError(f"{path} is larger than the limit of {largest // 2**20} MB.")
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if utf16 else "utf-8-sig")

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 from opsarena.envs.text.settings import TextSettings
 from opsarena.envs.text.types import Choices, Constraint, JsonSchema, Regex
@@ -56,6 +56,21 @@ def grammar_of(constraint: Regex | JsonSchema) -> str:
         return LLMatcher.grammar_from_regex(constraint.pattern)
     layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     return LLMatcher.grammar_from_json_schema(constraint.schema, defaults=layout)  # type: ignore[arg-type]
+
+
+def obeys(text: str, constraint: Constraint | None) -> bool:
+    """Whether a model that is so confined could have written `text`. `Choices` must have a single field."""
+    if constraint is None:
+        return True
+    if isinstance(constraint, Choices):
+        return any(text == constraint.text([choice]) for choice in constraint.legal[0])
+    matcher, tokens = _byte_matcher(constraint).deep_copy(), list(text.encode(errors="replace"))
+    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+
+@cache
+def _byte_matcher(constraint: Regex | JsonSchema) -> LLMatcher:
+    return LLMatcher(LLTokenizer("byte"), grammar_of(constraint), log_level=0)
 
 
 def _as_json(schema: Any, source: str) -> str:

@@ -1,0 +1,261 @@
+"""`env=prompts`: each episode is one row of a file of prompts, answered with or without tools and then rewarded."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from opsarena.envs.text.batch import TextBatch, TextPlayer
+from opsarena.envs.text.constraints import obeys, reply_constraint, schema_read
+from opsarena.envs.text.dataset import Dataset, Row, load_dataset
+from opsarena.envs.text.rewards import Attempt, TrainerState, as_messages, make_rubric
+from opsarena.envs.text.settings import PromptsSettings
+from opsarena.envs.text.tools import Result, Toolbox
+from opsarena.envs.text.types import Choices, Message, Replies, Reply, TextRule, Turn, Turns, replying
+from opsarena.envs.text.verifiers import last_number_in
+from opsarena.errors import UsageError
+from opsarena.files import anchored
+from opsarena.types import Floats, Ints, Step
+
+TURNS_WITH_TOOLS = 8  # unless env.max_turns says otherwise
+TRIAL_ROWS = 4
+CONSTANT_CANDIDATES, CONSTANT_ROWS = 16, 256
+
+
+def label(settings: PromptsSettings) -> str:
+    path = Path(settings.data)
+    return path.stem if path.is_file() or path.suffix[1:].isalpha() else path.name
+
+
+def with_paths_anchored(settings: PromptsSettings) -> PromptsSettings:
+    """Settings that mean the same from any working folder."""
+    reply = replace(settings.reply, json_schema=schema_read(settings.reply.json_schema))
+    expect = replace(settings.expect, json_schema=schema_read(settings.expect.json_schema))
+    return replace(settings, data=anchored(settings.data), reply=reply, expect=expect)
+
+
+class PromptsTask:
+    """What all the episodes share. Making it checks the data against the rewards."""
+
+    def __init__(self, settings: PromptsSettings, data: Dataset) -> None:
+        self.source, self.data, self.constraint = settings.data, data, reply_constraint(settings)
+        self.rubric = make_rubric(settings, data)
+        self.tools = Toolbox(settings.tools, settings.tool_timeout)
+        self.max_turns = (settings.max_turns or TURNS_WITH_TOOLS) if settings.tools else 1
+        self.system = [{"role": "system", "content": settings.system_prompt}] if settings.system_prompt else []
+        self.choices = self.constraint.fields[0] if isinstance(self.constraint, Choices) else ()
+        for row in data.rows if self.system else ():
+            if as_messages(row.prompt)[0]["role"] == "system":
+                raise UsageError(f"{row.origin} has a system message of its own. Remove it, or env.system_prompt.")
+        for reward in self.rubric.rewards:
+            reward.check(data)
+        self._try_rewards()
+
+    def reply(self, text: str) -> Reply:
+        return Reply(text, choices=[self.choices.index(text)] if text in self.choices else None)
+
+    @cached_property
+    def candidates(self) -> list[str]:
+        """Fixed replies that may do well: the commonest training answers, and others at random."""
+        answers = [row.answer for row in self.data.training_rows() if row.answer]
+        if "last_number" in self.rubric.names and "exact_match" not in self.rubric.names:
+            answers = [str(last_number_in(answer)) for answer in answers]  # they may be worked solutions
+        commonest = [answer for answer, _ in Counter(answers).most_common(CONSTANT_CANDIDATES // 2)]
+        distinct = dict.fromkeys([*commonest, *answers[:CONSTANT_ROWS], *self.choices])
+        return [text for text in distinct if obeys(text, self.constraint)][:CONSTANT_CANDIDATES]
+
+    @cached_property
+    def constant(self) -> str:
+        rows = self.data.training_rows(CONSTANT_ROWS)
+        return max(self.candidates, key=lambda text: self._rewards(rows, [text] * len(rows)).sum())
+
+    def _try_rewards(self) -> None:
+        """Only on replies that a policy could give, since a reward may rely on the constraint."""
+        rows, texts = [], []
+        for row in self.data.training_rows(TRIAL_ROWS):
+            possible = [row.answer, *self.choices[:1], "I do not know.", "1", "{}"]
+            if text := next((text for text in possible if text and obeys(text, self.constraint)), None):
+                rows.append(row)
+                texts.append(text)
+        if rows:
+            self._rewards(rows, texts)
+
+    def _rewards(self, rows: Sequence[Row], texts: Sequence[str]) -> Floats:
+        replies = map(Reply, texts)
+        attempts = [Attempt(row, [reply.message], _tokens(reply)) for row, reply in zip(rows, replies, strict=True)]
+        return self.rubric.offline()(attempts, TrainerState())[0]
+
+
+@lru_cache(maxsize=2)
+def _task(settings: str, data: Dataset) -> PromptsTask:
+    """A run's batches share one, so that its checks and warnings happen once. `settings` is JSON, to be hashable."""
+    return PromptsTask(PromptsSettings(**json.loads(settings)), data)
+
+
+@dataclass(frozen=True)
+class Episode:
+    place: int  # of its row
+    completion: list[Message] = field(default_factory=list)  # all that has followed the prompt
+    tokens: list[int] = field(default_factory=list)
+    turns: int = 0
+    must_answer: bool = False  # its last answer broke the constraint
+    tool_calls: int = 0
+    tool_failures: int = 0
+    grade: dict[str, float] | None = None  # once it is over
+
+
+class PromptsBatch(TextBatch):
+    def __init__(self, settings: PromptsSettings, size: int) -> None:
+        super().__init__(("agent",), size)
+        self.task = _task(json.dumps(asdict(with_paths_anchored(settings))), load_dataset(settings))
+        self.reward_parts = self.task.rubric.names
+        self.trainer_state = TrainerState()  # forks share it
+        self._episodes = [Episode(0, grade={})] * size
+
+    def held_out(self, stream: range) -> int:
+        return len(self.task.data.splits[stream])
+
+    def openings(self) -> Iterator[Turn]:
+        return (self._turn(Episode(place)) for place in range(len(self.task.data.rows)))
+
+    def baselines(self) -> dict[str, TextPlayer]:
+        constant = {"constant": _constant} if self.task.candidates else {}
+        return constant | ({"random": _random} if self.task.choices else {})
+
+    def teachers(self) -> dict[str, TextPlayer]:
+        return {"answers": _answers} if any(row.answer for row in self.task.data.rows) else {}
+
+    def _reset(self, rows: Ints, seeds: Ints) -> None:
+        for row, seed in zip(rows, seeds.tolist(), strict=True):
+            self._episodes[row] = Episode(self.task.data.place(seed))
+
+    def _observe(self) -> Turns:
+        turns = np.full((self.size, 1), None, dtype=object)
+        active = np.array([episode.grade is None for episode in self._episodes]).reshape(-1, 1)
+        for row in np.flatnonzero(active):
+            turns[row, 0] = self._turn(self._episodes[row])
+        return Turns(turns, active)
+
+    def _turn(self, episode: Episode) -> Turn:
+        task, row = self.task, self._row(episode)
+        messages = [*task.system, *as_messages(row.prompt), *episode.completion]
+        return Turn(messages, task.tools.schemas, task.constraint if self._is_last(episode) else None, row.origin)
+
+    def _is_last(self, episode: Episode) -> bool:
+        """A constraint would forbid tool calls, so only a turn that is certain to be the last has it."""
+        return episode.must_answer or episode.turns + 1 >= self.task.max_turns
+
+    def _step(self, replies: Replies) -> Step:
+        episodes = list(self._episodes)  # nothing changes if a reward fails
+        done, illegal = np.zeros(self.size, dtype=np.bool_), np.zeros((self.size, 1), dtype=np.bool_)
+        calling = []
+        for row in np.flatnonzero(self.observe().active):
+            episode, reply = episodes[row], replies[row, 0]
+            if self._is_last(episode) or (not reply.tool_calls and obeys(reply.answer, self.task.constraint)):
+                episodes[row], done[row] = _replied(episode, reply), True
+            elif reply.tool_calls:
+                episodes[row] = _replied(episode, reply)
+                calling.append(row)
+            else:
+                episodes[row], illegal[row] = replace(episode, turns=episode.turns + 1, must_answer=True), True
+
+        origins = [self._row(episodes[row]).origin for row in calling]
+        results = self.task.tools.run([replies[row, 0].tool_calls for row in calling], origins)
+        for row, each in zip(calling, results, strict=True):
+            episodes[row] = _told(episodes[row], each)
+
+        parts = np.zeros((self.size, 1, len(self.reward_parts)))
+        if ended := np.flatnonzero(done).tolist():
+            parts[ended, 0], grades = self._reward([episodes[row] for row in ended])
+            for row, grade in zip(ended, grades, strict=True):
+                episodes[row] = replace(episodes[row], grade=grade)
+        self._episodes = episodes
+        # An episode that runs out of turns has had its whole reward, so nothing is ever truncated.
+        return Step(parts, {}, done, np.zeros_like(illegal), illegal)
+
+    def _reward(self, episodes: Sequence[Episode]) -> tuple[Floats, list[dict[str, float]]]:
+        attempts = [Attempt(self._row(episode), episode.completion, episode.tokens) for episode in episodes]
+        parts, metrics = self.task.rubric(attempts, self.trainer_state)
+        metrics["score"] = parts.sum(axis=1)
+        if self.task.tools.schemas:
+            metrics["tool_calls"] = np.array([episode.tool_calls for episode in episodes])
+            metrics["tool_failures"] = np.array([episode.tool_failures for episode in episodes])
+            metrics["out_of_turns"] = np.array(["tool_calls" in episode.completion[-1] for episode in episodes])
+        return parts, [{name: float(each[place]) for name, each in metrics.items()} for place in range(len(parts))]
+
+    def _grade(self, rows: Ints) -> dict[str, Floats]:
+        grades = [self._episodes[row].grade or {} for row in rows]
+        names = dict.fromkeys(name for grade in grades for name in grade)
+        return {name: np.array([grade.get(name, np.nan) for grade in grades]) for name in names}
+
+    def _row(self, episode: Episode) -> Row:
+        return self.task.data.rows[episode.place]
+
+    def _copy_episodes(self, source: Self, rows: Ints) -> None:
+        self._episodes = [source._episodes[row] for row in rows]
+
+    def _state_dict(self) -> dict[str, Any]:
+        return {"data": self.task.data.fingerprint, "episodes": [asdict(episode) for episode in self._episodes]}
+
+    def _load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["data"] != self.task.data.fingerprint:
+            raise UsageError(
+                f"{self.task.source} has changed since this run was saved, so the run cannot go on as it would have. "
+                "Put the data back as it was, or start a new run."
+            )
+        self._episodes = [Episode(**episode) for episode in state["episodes"]]
+
+
+def _replied(episode: Episode, reply: Reply) -> Episode:
+    completion, tokens = [*episode.completion, reply.message], episode.tokens + _tokens(reply)
+    return replace(episode, completion=completion, tokens=tokens, turns=episode.turns + 1)
+
+
+def _told(episode: Episode, results: Sequence[Result]) -> Episode:
+    return replace(
+        episode,
+        completion=[*episode.completion, *(result.message for result in results)],
+        tool_calls=episode.tool_calls + len(results),
+        tool_failures=episode.tool_failures + sum(result.failed for result in results),
+    )
+
+
+def _tokens(reply: Reply) -> list[int]:
+    """Bytes stand in where no local model wrote the reply, so that a reward on length does not find it free."""
+    return list(map(int, reply.tokens if len(reply.tokens) else reply.text.encode(errors="replace")))
+
+
+def _constant(batch: TextBatch, rng: np.random.Generator) -> TextRule:
+    assert isinstance(batch, PromptsBatch)
+    reply = batch.task.reply(batch.task.constant)
+    return replying(lambda turns: [reply] * len(turns))
+
+
+def _random(batch: TextBatch, rng: np.random.Generator) -> TextRule:
+    assert isinstance(batch, PromptsBatch)
+    choices = batch.task.choices
+    return replying(
+        lambda turns: [
+            Reply(choices[each], choices=[each]) for each in rng.integers(len(choices), size=len(turns)).tolist()
+        ]
+    )
+
+
+def _answers(batch: TextBatch, rng: np.random.Generator) -> TextRule:
+    assert isinstance(batch, PromptsBatch)
+    task = batch.task
+    rows = {row.origin: row for row in task.data.rows}
+
+    def answer(turn: Turn) -> Reply:
+        text = rows[turn.origin].answer
+        if text is None or not obeys(text, task.constraint):
+            cause = "it is empty" if text is None else f"env.reply does not allow {text!r:.80}"
+            raise UsageError(f"The answer of {turn.origin} cannot be taught: {cause}.")
+        return task.reply(text)
+
+    return replying(lambda turns: list(map(answer, turns)))

@@ -1,0 +1,43 @@
+"""Run users' functions in the background. The threads are daemons, so one that hangs cannot keep the process alive."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from functools import cache
+from threading import Thread
+from typing import Any
+
+
+def in_thread(function: Callable[[], Any]) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return future
+
+
+def in_loop(awaitable: Awaitable[Any], loop: str) -> Future[Any]:
+    """Each named loop lasts as long as the process, since async clients are bound to the loop that first used them."""
+
+    async def run() -> Any:
+        try:
+            return await awaitable
+        except SystemExit as error:  # it would stop the loop
+            raise RuntimeError(f"it called exit({error.code!r})") from error
+
+    return asyncio.run_coroutine_threadsafe(run(), _event_loop(loop, os.getpid()))
+
+
+@cache
+def _event_loop(name: str, process: int) -> asyncio.AbstractEventLoop:
+    """Threads do not survive a fork, so each process has its own."""
+    loop = asyncio.new_event_loop()
+    Thread(target=loop.run_forever, name=name, daemon=True).start()
+    return loop

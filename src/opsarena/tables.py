@@ -1,0 +1,101 @@
+"""Read rows from CSV and JSON files as people and spreadsheets save them. A cell of a CSV file is always text."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from opsarena.errors import UsageError
+
+SPLITS = {
+    **dict.fromkeys(["train", "training"], "training"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+SEPARATORS = ",;\t|"
+MOST_TITLES = 50  # lines above a header
+LONGEST_CELL = 2**24  # characters
+
+Rows = Iterator[tuple[int, dict[str, Any]]]
+"""Each row's line number, and its values by column."""
+
+
+def key(name: str) -> str:
+    """Names that differ only in case or padding are the same name."""
+    return name.strip().lower()
+
+
+def problem(line: int, message: str) -> UsageError:
+    """The caller puts the file's name in front."""
+    return UsageError(f"line {line}: {message}")
+
+
+def json_rows(text: str) -> Rows:
+    for number, line in enumerate(io.StringIO(text), 1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise problem(number, f"not JSON ({cause}). Write one object on each line.") from error
+        if not isinstance(row, dict):
+            raise problem(number, 'expected an object, such as {"column": "value"}.')
+        _require_distinct(number, list(row))
+        yield number, row
+
+
+def table_rows(text: str, expected: Sequence[str], tabs: bool = False) -> Rows:
+    """The header has the first of the `expected` columns, and may have the others. Titles may come before it.
+
+    `tabs` says what separates cells if the header has just one.
+    """
+    lines = io.StringIO(text).readlines()
+    start, separator = _find_header(lines, list(map(key, expected)), "\t" * tabs + SEPARATORS)
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
+    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
+    number = start + 1
+    try:
+        columns = [name.strip() for name in next(reader)]
+        _require_distinct(number, columns)
+        header, number = list(map(key, columns)), start + reader.line_num + 1
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(columns) :]):
+                raise problem(number, f"more cells than columns. Quote any text that holds {separator!r}.")
+            if any(cell.strip() for cell in cells) and list(map(key, cells)) != header:
+                padded = cells + [""] * len(columns)
+                yield number, {name: cell.strip() for name, cell in zip(columns, padded, strict=False) if name}
+            number = start + reader.line_num + 1
+    except csv.Error as error:
+        raise problem(number, f"{error}. Check the quotation marks.") from error
+
+
+def _find_header(lines: list[str], expected: list[str], separators: str) -> tuple[int, str]:
+    """The index of the line that names the most `expected` columns, and its separator."""
+
+    def cells(index: int, separator: str) -> list[str]:
+        return [name for cell in lines[index].split(separator) if (name := key(cell).strip('"'))]
+
+    filled = list(islice((index for index, line in enumerate(lines) if line.strip(SEPARATORS + ' "\n')), MOST_TITLES))
+    named = {}
+    for index in filled:
+        for separator in separators:
+            names = cells(index, separator)
+            count = len(set(names) & set(expected))
+            in_a_table = count == 1 and index > 0 and len(cells(index - 1, separator)) == len(names) > 1
+            if expected[0] in names and not in_a_table:
+                named[index, separator] = count
+    if not named:
+        line, found = (filled[0] + 1, repr(lines[filled[0]].strip()[:200])) if filled else (1, "nothing")
+        raise problem(line, f"expected a header with a column named '{expected[0]}', and found {found}.")
+    return max(named, key=named.__getitem__)
+
+
+def _require_distinct(line: int, columns: list[str]) -> None:
+    seen = set()
+    for name in filter(None, map(key, columns)):
+        if name in seen:
+            raise problem(line, f"'{name}' is there twice.")
+        seen.add(name)
