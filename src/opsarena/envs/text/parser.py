@@ -70,12 +70,13 @@ class _Text:
     def closes(self, place: int, breaks: re.Pattern[str]) -> bool:
         return place == len(self.words) or self.words[place] in _REASONS or bool(breaks.search(self.gaps[place]))
 
-    def in_reason(self, place: int) -> bool:
-        while not self.opens(place, _CLAUSE_BREAK):
-            place -= 1
-            if self.words[place] in _REASONS:
-                return True
-        return False
+    def reasons(self) -> set[int]:
+        """The places of the words that follow "because" or "since" in their clause."""
+        places: set[int] = set()
+        for place, earlier in enumerate(self.words[:-1], start=1):
+            if (earlier in _REASONS or place - 1 in places) and not self.opens(place, _CLAUSE_BREAK):
+                places.add(place)
+        return places
 
     def may_be_prose(self, start: int, end: int) -> bool:
         runs_on = not self.closes(end, _CLAUSE_BREAK) and self.gaps[end].isspace()
@@ -149,9 +150,6 @@ def _settle(said: _Text, field: _Field, mentions: list[_Mention], label_is_optio
         return statements[-1]
     alone = [m for m in mentions if said.opens(m.start, _SENTENCE_BREAK) and said.closes(m.end, _SENTENCE_BREAK)]
     values = {mention.value for mention in labelled or alone or mentions}
-    if len(values) != 1:
-        return np.nan
-    meant = labelled or any(
-        not said.in_reason(start) and not said.may_be_prose(start, end) for start, end, _ in mentions
-    )
-    return values.pop() if meant else np.nan
+    reasons = said.reasons()
+    meant = labelled or any(start not in reasons and not said.may_be_prose(start, end) for start, end, _ in mentions)
+    return values.pop() if meant and len(values) == 1 else np.nan

@@ -1,48 +1,18 @@
 """Conversations as a model's tokens, and its tokens as replies."""
 
-import re
 from collections.abc import Sequence
-from contextlib import suppress
-from datetime import date
-from functools import cached_property
-from itertools import product
-from os.path import commonprefix
-from typing import Any, NamedTuple
+from itertools import takewhile
+from typing import Any
 
-from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
 
 from opsarena.envs.text.types import Message, Reply, Tool
 from opsarena.errors import UsageError
-from opsarena.policies.llm.tool_calls import FORMATS, HERMES, CallFormat, as_plain_text, read_calls, with_ids
+from opsarena.policies.llm.template import END_THINK, THINK, Template, any_of
+from opsarena.policies.llm.tool_calls import HERMES, as_plain_text, read_calls
 
-TODAY = date(2024, 7, 26)  # whenever a template asks, so that a prompt is the same on every day
-THINK, END_THINK = "<think>", "</think>"
-OTHER_THINK_TAGS = [
-    ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),  # gpt-oss
-    ("<|channel>thought\n", "<channel|>"),  # Gemma 4
-    ("[THINK]", "[/THINK]"),  # Mistral
-]
-
-_OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
-_STRFTIME_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-
-# A template's habits are found by having it render these.
-_SYSTEM = {"role": "system", "content": "Instruction?"}
-_USER = {"role": "user", "content": "Question?"}
-_ASSISTANT = {"role": "assistant", "content": "Answer?"}
-_CALL = {"name": "probe", "arguments": {"text": "x"}}
-_RESULT = {"role": "tool", "name": "probe", "content": "Result?"}
-_PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "."}}, "required": ["text"]}
-_TOOL = {"type": "function", "function": {"name": "probe", "description": "Purpose?", "parameters": _PARAMETERS}}
-
-
-class _ToolUse(NamedTuple):
-    """How a template that takes tools has them called."""
-
-    call_format: CallFormat
-    needs_ids: bool
-    end: int  # of a turn that makes a call
+MESSAGE_TAGS = {THINK, END_THINK, "<tool_call>", "</tool_call>"}  # replies and instructions rightly hold these tokens
+_NO_TOKENS = any_of([])
 
 
 class Chat:
@@ -66,142 +36,70 @@ class Chat:
     def __init__(self, tokenizer: Any, thinking: bool, eos_ids: Sequence[int] = ()) -> None:
         """`eos_ids` are the tokens that end generation in the model's `generation_config`."""
         self.tokenizer, self.thinking = tokenizer, thinking
-        self._template = _with_fixed_date(tokenizer.get_chat_template()) if tokenizer.chat_template else ""
-        self._tool_template = self._template and _with_fixed_date(tokenizer.get_chat_template(tools=[_TOOL]))
-        added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
-        self._markup = {index: token.content for index, token in added.items()}
-        controls = {token.content for token in added.values() if token.special or token.content in self._template}
-        controls -= {THINK, END_THINK, "<tool_call>", "</tool_call>"}  # replies and instructions rightly hold these
-        self._controls = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
-        self._think_tags = next((tags for tags in OTHER_THINK_TAGS if tags[0].strip() in self._template), None)
-
-        self._wants_parts = False
-        self._wants_parts = bool(self._template) and _USER["content"] not in self._probe([_USER])
-        self._takes_system = _SYSTEM["content"] in self._probe([_SYSTEM, _USER])
-        self._takes_thought = "Thought?" in self._probe([_USER, _ASSISTANT | {"reasoning_content": "Thought?"}])
-
-        # What the template writes between its generation prompt and an answer: a space, a channel, or nothing.
-        asked = self._render([_USER], (), generation=True) if self._template else ""
-        before = self._probe([_USER, _ASSISTANT]).partition(_ASSISTANT["content"])[0]
-        between = before.removeprefix(asked) if before.startswith(asked) else ""
-        self._space = between if between == " " else ""
-        self._channel = between if between.endswith(tuple(controls)) else ""
-        self._opened_thought = opened[0] if thinking and (opened := _OPEN_THOUGHT.search(asked)) else ""
+        added = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
+        visible = [token for token in added if token.strip()]
+        self._template = template = Template(tokenizer, thinking, visible) if tokenizer.chat_template else None
+        markup = template.markup if template else []
+        self._controls = any_of({token for token in visible if added[token] or token in markup} - MESSAGE_TAGS)
+        self._tool_use = template.tool_use if template else None
 
         # SentencePiece puts a space before whatever it is given, so a reply is encoded and decoded after other text.
-        self._newline = self._tokens("\n") if self._template else []
-        self._adds_space = bool(self._template) and self._tokens("\na") != self._newline + self._tokens("a")
-        self._asked = asked + self._prefill(asked, ())
+        self._newline = self._tokens("\n") if template else []
+        self._adds_space = bool(template) and self._tokens("\na") != self._newline + self._tokens("a")
 
-        self.end: int = self._end_of_turn()
-        call_end = self._tool_use and self._tool_use.end
-        self.stops = frozenset(t for t in (self.end, call_end, tokenizer.eos_token_id, *eos_ids) if t is not None)
+        self.end = self._end(template.end if template else None)
+        call_end = self._end(self._tool_use.end) if self._tool_use else None
+        self.stops: frozenset[int] = frozenset({self.end, call_end, tokenizer.eos_token_id, *eos_ids} - {None})
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
         """The conversation, up to where the assistant's next reply begins."""
         if not messages:
-            raise UsageError("A conversation needs at least one message.")
-        messages, tools = self._adapted(messages, tools)
-        if not self._template:
-            return self._without_template(messages)
-        text = self._render(messages, tools, generation=True)
-        return self._tokens(text + self._prefill(text, tools))
+            raise UsageError("A conversation needs a message for the assistant to reply to.")
+        messages, tools = list(map(self._marked, messages)), mark_control_tokens(tools, self._controls)
+        if self._template:
+            return self._tokens(self._template.prompt(messages, tools))
+        return self._without_template(as_plain_text(messages, tools))
 
     def encode(self, text: str, first: bool = True) -> list[int]:
         """A piece of a reply. The `first` follows the prompt, after a space if the template puts one there."""
-        return self._following(mark_control_tokens(text, self._controls), first)
+        text = mark_control_tokens(text, self._controls)
+        return self._following(self._template.spaced(text) if first and self._template else text, first)
 
     def reply(self, tokens: Sequence[int], finish_reason: str, tools: Sequence[Tool] = ()) -> Reply:
         """`tokens` include the stop token, if there was one. A reply that was cut off calls no tool."""
-        written = tokens[:-1] if len(tokens) and tokens[-1] in self.stops else tokens
-        text = self._opened_thought + self._decode(written).removeprefix(self._space)
-        if self._think_tags and self._think_tags[0] in text:
-            text = text.replace(self._think_tags[0], THINK, 1).replace(self._think_tags[1], END_THINK, 1)
-        thought, closing, answer = text.replace(self._channel, "").rpartition(END_THINK)
+        text = self._decode(tokens[:-1] if len(tokens) and tokens[-1] in self.stops else tokens)
+        thought, closed, answer = (self._template.read(text) if self._template else text).rpartition(END_THINK)
         calls: list[dict[str, Any]] = []
         if tools and finish_reason != "length" and THINK not in answer:
             answer, calls = read_calls(answer, self._tool_use.call_format if self._tool_use else HERMES, tools)
-        return Reply(thought + closing + answer, calls, finish_reason, tokens)
+        return Reply(thought + closed + answer, calls, finish_reason, tokens)
 
     def target(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> tuple[list[int], list[int]]:
         """The prompt for the last message, and the tokens with which the model would write it and end its turn."""
-        *earlier, last = messages
-        if last["role"] != "assistant":
-            raise UsageError(f"A demonstration must end with the assistant's message, not the {last['role']}'s.")
-        prompt = self.prompt(earlier, tools)
-        if last.get("tool_calls") and self._tool_use:
-            return prompt, [*self._call_tokens(*self._adapted([_USER, last], tools or [_TOOL]))]
-        [last] = as_plain_text(mark_control_tokens([_with_content(last)], self._controls), ())
-        text = self._as_written(last, in_channel=not self.thinking and not (tools and self._tool_use))
-        return prompt, [*self._following(text, first=True), self.end]
+        if not messages or messages[-1]["role"] != "assistant":
+            raise UsageError("A demonstration must end with a message from the assistant.")
+        prompt, last = self.prompt(messages[:-1], tools), self._marked(messages[-1])
+        if self._template:
+            text, end = self._template.write(last, tools)
+        else:
+            text, end = as_plain_text([last], ())[0]["content"], None
+        written = takewhile(lambda token: token not in self.stops, self._following(text, first=True))
+        return prompt, [*written, self._end(end)]
 
-    # Messages to text
-
-    def _adapted(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[Message], list[Tool]]:
-        """What the template can take, with any control token's text marked so that it stays text."""
-        chat, offered = mark_control_tokens([list(map(_with_content, messages)), list(tools)], self._controls)
-        if not self._tool_use:
-            chat, offered = as_plain_text(chat, offered), []
-        elif self._tool_use.needs_ids:
-            chat = with_ids(chat)
-        if self._template and not self._takes_system and chat[0]["role"] == "system":
-            opening = chat[:2] if chat[1:] and chat[1]["role"] == "user" else chat[:1]
-            chat[: len(opening)] = [{"role": "user", "content": "\n\n".join(each["content"] for each in opening)}]
-        return list(map(_thought_apart, chat)) if self._takes_thought else chat, offered
-
-    def _render(self, messages: Sequence[Message], tools: Sequence[Tool], generation: bool) -> str:
-        if self._wants_parts:  # as the templates of some vision models do
-            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                tools=tools or None,
-                chat_template=self._tool_template if tools else self._template,
-                add_generation_prompt=generation,
-                tokenize=False,
-                enable_thinking=self.thinking,
-                thinking=self.thinking,  # DeepSeek's name for it
-                date_string=f"{TODAY:%d %b %Y}",
-            )
-        except (TemplateError, TypeError) as error:
-            roles = ", ".join(message["role"] for message in messages)
-            raise UsageError(f"The model's chat template refuses messages from {roles}: {error}") from error
-
-    def _prefill(self, prompt: str, tools: Sequence[Tool]) -> str:
-        """What takes a model that is not to think from the template's generation prompt to its answer."""
-        if self.thinking:
-            return ""
-        if opened := _OPEN_THOUGHT.search(prompt):
-            return _closing(opened[0])
-        return "" if tools else self._channel
-
-    def _as_written(self, message: Message, in_channel: bool) -> str:
-        """An assistant's text after the prompt: the reverse of `reply`. Templates would trim it or drop its thought."""
-        text = message["content"]
-        if thought := message.get("reasoning_content"):
-            text = f"{THINK}\n{thought}\n{END_THINK}\n\n{text}"
-        if self._opened_thought:
-            if not text.startswith(THINK):
-                return _closing(self._opened_thought) + text
-            return text.removeprefix(THINK).removeprefix(self._opened_thought.removeprefix(THINK))
-        channel = "" if in_channel else self._channel
-        thought, closing, answer = text.rpartition(END_THINK)
-        if closing and self._think_tags:
-            return self._think_tags[0] + thought.removeprefix(THINK) + self._think_tags[1] + channel + answer
-        return channel + text
-
-    # Text to tokens, and back
+    def _marked(self, message: Message) -> Message:
+        """With any control token's text marked, so that `_tokens` keeps it as text."""
+        return mark_control_tokens(message | {"content": message.get("content") or ""}, self._controls)
 
     def _tokens(self, text: str) -> list[int]:
-        if mark_control_tokens(text, _NOTHING) == text:  # it has no marks, and needs no search for them
+        unmarked = mark_control_tokens(text, _NO_TOKENS)
+        if text == unmarked:  # quicker, as the other lists the tokenizer's added tokens on each call
             return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return encode_marked_chat(self.tokenizer, text)
 
     def _following(self, text: str, first: bool) -> list[int]:
-        if first and not text.startswith(" "):
-            text = self._space + text
-        if self._adds_space:
-            for earlier in [self._asked] * first + ["\n", "|"]:
+        """The tokens of `text` after the prompt or, failing that, after a character that it does not merge with."""
+        if self._template and self._adds_space:
+            for earlier in [self._template.example] * first + ["\n", "|"]:
                 known, joined = self._tokens(earlier), self._tokens(earlier + text)
                 if joined[: len(known)] == known:
                     return joined[len(known) :]
@@ -210,7 +108,14 @@ class Chat:
     def _decode(self, tokens: Sequence[int]) -> str:
         """Special tokens are kept, since some tokenizers count `</think>` among them."""
         text = self.tokenizer.decode([*self._newline, *tokens], clean_up_tokenization_spaces=False)
-        return text.partition("\n")[2] if self._newline else text
+        return text.split("\n", 1)[-1] if self._newline else text
+
+    def _end(self, token: str | None) -> int:
+        """The id of a token that ends a turn: by default, the end of the sequence."""
+        end = self.tokenizer.convert_tokens_to_ids(token) if token else self.tokenizer.eos_token_id
+        if end is None:
+            raise UsageError("The model's tokenizer has no end-of-sequence token, so its replies could never end.")
+        return end
 
     def _without_template(self, messages: Sequence[Message]) -> list[int]:
         """Each part is encoded by itself, which is what saved adapters were trained on."""
@@ -221,71 +126,3 @@ class Chat:
                 raise UsageError(f"A model with no chat template takes no message from '{message['role']}'.")
             tokens += self._tokens(message["content"]) + endings[message["role"]]
         return tokens
-
-    def _call_tokens(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
-        """The tokens of the last message, which calls tools, as the template writes them."""
-        assert self._tool_use
-        written = self._last_turn(messages, tools)
-        stop = next((place for place, token in enumerate(written) if token in self.stops), len(written))
-        return [*written[:stop], self._tool_use.end]
-
-    def _last_turn(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
-        """All that the template writes after the prompt for the assistant's reply, which is the second message."""
-        asked = self._render(messages[:1], tools, generation=True)
-        prompt = self._tokens(asked + self._prefill(asked, tools))
-        whole = self._tokens(self._render(messages, tools, generation=False))
-        return whole[len(commonprefix([prompt, whole])) :]  # type: ignore[type-var]
-
-    # Finding out the template's habits
-
-    def _probe(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> str:
-        """Empty if the template refuses."""
-        with suppress(UsageError):
-            return self._template and self._render(messages, tools, generation=False)
-        return ""
-
-    def _end_of_turn(self) -> int:
-        """The first control token after an answer. In GLM's templates, that is the one that opens the next message."""
-        for messages in ([_USER, _ASSISTANT], [_USER, _ASSISTANT, _USER]):
-            after = self._probe(messages).partition(_ASSISTANT["content"])[2].lstrip()
-            if ends := [token for token, text in self._markup.items() if after.startswith(text)]:
-                return max(ends, key=lambda token: len(self._markup[token]))
-        if self.tokenizer.eos_token_id is None:
-            raise UsageError("The model's tokenizer has no end-of-sequence token, so its replies could never end.")
-        return self.tokenizer.eos_token_id
-
-    @cached_property
-    def _tool_use(self) -> _ToolUse | None:
-        """None, unless the template shows a tool and its result, and writes a call that we read back unchanged."""
-        exchange = [_USER, Reply("", [_CALL]).message, _RESULT]
-        for needs_ids, call_format in product((False, True), FORMATS.values()):
-            messages = with_ids(exchange) if needs_ids else exchange
-            shown = self._probe(messages, [_TOOL])
-            if "Purpose?" in shown and _RESULT["content"] in shown:
-                turn = self._last_turn(messages, [_TOOL])
-                for place in (place for place, token in enumerate(turn) if token in self._markup):
-                    if read_calls(self._decode(turn[:place]), call_format, [_TOOL])[1] == [_CALL]:
-                        return _ToolUse(call_format, needs_ids, turn[place])
-        return None
-
-
-_NOTHING = re.compile("(?!)")
-
-
-def _with_fixed_date(template: str) -> str:
-    return _STRFTIME_NOW.sub(lambda call: call[1] + TODAY.strftime(call[2]) + call[1], template)
-
-
-def _with_content(message: Message) -> Message:
-    return message if message.get("content") is not None else message | {"content": ""}
-
-
-def _closing(opening: str) -> str:
-    return f"\n{END_THINK}\n\n" if opening.endswith("\n") else END_THINK
-
-
-def _thought_apart(message: Message) -> Message:
-    if message["role"] != "assistant" or END_THINK not in message["content"]:
-        return message
-    thought, _, answer = message["content"].rpartition(END_THINK)
-    return message | {"reasoning_content": thought.removeprefix(THINK).strip("\n"), "content": answer.lstrip("\n")}

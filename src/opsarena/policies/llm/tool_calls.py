@@ -52,7 +52,7 @@ FORMATS = {
     ),
     "mistral": _format(r"\[TOOL_CALLS\](?P<name>[\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]", r"(?=\[TOOL_CALLS\]|\Z)"),
     "mistral_list": _format(r"\[TOOL_CALLS\]", None, **_LISTED),
-    "gpt_oss": _format(r"(?:<\|channel\|>\w+)? to=functions\.(?P<name>[\w.-]+).*?<\|message\|>", None),
+    "gpt_oss": _format(r"\A(?:<\|channel\|>\w+)? to=functions\.(?P<name>[\w.-]+).*?<\|message\|>", None),
     "gemma4": _format(
         r"<\|tool_call>call:(?P<name>[\w.-]+)", r"<tool_call\|>", string_delims=[['<|"|>'] * 2], unquoted_keys=True
     ),
@@ -67,6 +67,7 @@ def read_calls(text: str, call_format: CallFormat, tools: Sequence[Tool]) -> tup
         message = parse_response(text, {"start_anchor": "\n", "fields": fields}, prefix="", tools=list(tools))
         found = [call for each in message.get("tool_calls", []) for call in (each if type(each) is list else [each])]
         calls = [{"name": call["function"]["name"], "arguments": call["function"]["arguments"]} for call in found]
+        json.dumps(calls, ensure_ascii=False).encode()  # JSON can spell half a character, which no tokenizer takes
     except (ValueError, KeyError, TypeError, RecursionError):
         return text, []
     if calls and all(isinstance(call["name"], str) and isinstance(call["arguments"], dict) for call in calls):
