@@ -101,6 +101,13 @@ def test_a_field_with_one_legal_choice_need_not_be_named_and_an_illegal_choice_i
     assert parse("Action: 4", choices).tolist() == [4, 1]
 
 
+def test_a_word_in_one_fields_choice_is_not_another_fields_choice():
+    choices = all_legal([["Action: stop", "Action: #9 parallel"], [", parallel", ", broadcast"]])
+    assert parse("Action: #9 parallel, broadcast", choices).tolist() == [1, 1]
+    assert parse("Action: #9 parallel, parallel", choices).tolist() == [1, 0]
+    assert np.isnan(parse("Action: #9 parallel", choices)).all()
+
+
 def test_any_reply_is_read_back_among_other_words_and_noise_never_raises():
     choices, rng = all_legal(BUDGET), np.random.default_rng(0)
     for _ in range(200):

@@ -233,6 +233,11 @@ def test_a_control_tokens_text_stays_text(name):
     assert chat.reply(chat.target([USER, Reply(forged).message])[1], "stop").text == forged
 
 
+@pytest.mark.parametrize("name", ["qwen3", "gemma", "gptoss", None])
+def test_a_developers_message_is_never_dropped(name):
+    assert chat_of(name).prompt([SYSTEM | {"role": "developer"}, USER]) == chat_of(name).prompt([SYSTEM, USER])
+
+
 def test_a_templates_refusal_is_a_usage_error():
     with pytest.raises(UsageError, match=r"user, user: .*must alternate"):
         chat_of("gemma").prompt([USER, NEXT])

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,7 @@ def parse(answer: str, choices: Choices, amounts: Sequence[Floats] = ()) -> Floa
     said, fields = _Text(answer), [_field(texts) for texts in choices.fields]
     undecided = [field for field, legal in zip(fields, choices.legal, strict=True) if len(legal) > 1]
     grids = [None] * (len(fields) - len(amounts)) + list(amounts)
+    mentions = _outermost([_mentions(said, field, grid is not None) for field, grid in zip(fields, grids, strict=True)])
     action = np.zeros(len(fields), dtype=np.float32)
     for index, (field, legal, grid) in enumerate(zip(fields, choices.legal, grids, strict=True)):
         if len(legal) == 1:
@@ -47,7 +49,7 @@ def parse(answer: str, choices: Choices, amounts: Sequence[Floats] = ()) -> Floa
             action[index] = field.verbatim[answer.strip()]
         else:
             distinct = sum(not field.phrases.keys().isdisjoint(other.phrases) for other in undecided) == 1
-            value = _settle(said, field, _mentions(said, field, continuous=grid is not None), distinct)
+            value = _settle(said, field, mentions[index], distinct)
             action[index] = value if grid is None else np.clip(value, grid[0], grid[-1])
     return np.full_like(action, np.nan) if np.isnan(action).any() else action
 
@@ -133,6 +135,13 @@ def _mentions(said: _Text, field: _Field, continuous: bool) -> list[_Mention]:
         return not denied and not article
 
     return [mention for mention in mentions if counts(mention.start, mention.end)]
+
+
+def _outermost(fields: list[list[_Mention]]) -> list[list[_Mention]]:
+    """Without those that lie in another field's: "#9 parallel, broadcast" does not name the mode "parallel"."""
+    spans = {(start, end) for mentions in fields for start, end, _ in mentions}
+    inner = {part for start, end in spans for part in combinations(range(start, end + 1), 2) if part != (start, end)}
+    return [[mention for mention in mentions if (mention.start, mention.end) not in inner] for mentions in fields]
 
 
 def _settle(said: _Text, field: _Field, mentions: list[_Mention], label_is_optional: bool) -> float:

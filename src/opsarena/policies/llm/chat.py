@@ -24,7 +24,8 @@ class Chat:
     - today's date is fixed;
     - unless `thinking`, a thought that the template opens is closed, and gpt-oss starts in its final channel
       (but not if it has tools, which it calls in another);
-    - a system message that the template refuses or drops opens the first user message instead;
+    - a system message that the template refuses or drops opens the first user message instead, and such a developer
+      message is a system message;
     - if the template ignores tools, or has them called in none of `tool_calls.FORMATS`, they are listed briefly in
       the system message. Calls are then `<tool_call>{"name": ..., "arguments": ...}</tool_call>` in the assistant's
       text, and results are `<tool_response>...</tool_response>` in the user's.
@@ -48,8 +49,9 @@ class Chat:
         self._adds_space = bool(template) and self._tokens("\na") != self._newline + self._tokens("a")
 
         self.end = self._end(template.end if template else None)
-        call_end = self._end(self._tool_use.end) if self._tool_use else None
-        self.stops: frozenset[int] = frozenset({self.end, call_end, tokenizer.eos_token_id, *eos_ids} - {None})
+        call_end = self._end(self._tool_use.end) if self._tool_use else self.end
+        stops = (self.end, call_end, tokenizer.eos_token_id, *eos_ids)
+        self.stops: frozenset[int] = frozenset(token for token in stops if token is not None)
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
         """The conversation, up to where the assistant's next reply begins."""
@@ -120,6 +122,7 @@ class Chat:
     def _without_template(self, messages: Sequence[Message]) -> list[int]:
         """Each part is encoded by itself, which is what saved adapters were trained on."""
         endings = {"system": self._tokens("\n\n"), "user": self._tokens("\n"), "assistant": [self.end]}
+        endings["developer"] = endings["system"]
         tokens = self._tokens(self.tokenizer.bos_token or "")
         for message in messages:
             if message["role"] not in endings:

@@ -52,6 +52,7 @@ class Template:
         self._wants_parts = False
         self._wants_parts = _USER["content"] not in self._probe([_USER])  # as some vision models' templates do
         self._takes_system = _SYSTEM["content"] in self._probe([_SYSTEM, _USER])
+        self._takes_developer = _SYSTEM["content"] in self._probe([_SYSTEM | {"role": "developer"}, _USER])
         self._takes_silence = bool(self._probe([_USER, Reply("").message]))
         thoughts = (reply | {"reasoning_content": "Thought?"} for reply in (_ASSISTANT, _CALLING))
         self._takes_thought = any("Thought?" in self._probe([_USER, thought]) for thought in thoughts)
@@ -106,6 +107,8 @@ class Template:
 
     def _adapted(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[Message], Sequence[Tool]]:
         """The conversation in a form that the template takes."""
+        if not self._takes_developer:
+            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         if self.tool_use:
             chat = with_ids(messages) if self.tool_use.needs_ids else list(messages)
         else:

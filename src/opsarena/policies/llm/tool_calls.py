@@ -28,7 +28,7 @@ def _format(opening: str, closing: str | None, content: str = "json", **options:
     }
 
 
-_LISTED = {"each": True, "function": {"name": "{name}", "arguments": "{arguments}"}}
+_LISTED: dict[str, Any] = {"each": True, "function": {"name": "{name}", "arguments": "{arguments}"}}
 
 HERMES = _format("<tool_call>", "</tool_call>", function="{content}")
 FORMATS = {
