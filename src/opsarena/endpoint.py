@@ -1,13 +1,20 @@
 """An OpenAI-compatible endpoint, every fault of which becomes a `Failure`."""
 
 import json
+import logging
 import os
-from typing import Annotated, TypeVar
+from collections.abc import Sequence
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from opsarena.imports import require_extra
+from opsarena.envs.text.types import Message, Reply
 from opsarena.settings import Count, Natural, Positive, Url, settings
+
+log = logging.getLogger(__name__)
+
+CUT_OFF = "[cut off]"
+SHORTEST_SECRET = 8  # a shorter key is a stand-in, such as EMPTY, that a reply may hold by chance
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -32,8 +39,9 @@ class Failure(Exception):
 
 
 class Endpoint:
+    """Several threads may ask at once."""
+
     def __init__(self, settings: EndpointSettings) -> None:
-        require_extra("live", "openai")
         import openai
 
         self.settings, self._key = settings, os.environ.get(settings.key_variable, "").strip()
@@ -43,18 +51,36 @@ class Endpoint:
             timeout=settings.timeout,
             max_retries=settings.retries,
         )
+        self._refused: set[tuple[str, str]] = set()  # a model, and a parameter that it does not take
 
     def ask(self, role: str, request: str, model: str | None = None) -> str:
+        """The answer, without any thought before it. One that reached the token limit ends with `CUT_OFF`."""
+        reply = self.chat([{"role": "system", "content": role}, {"role": "user", "content": request}], model=model)
+        if reply.finish_reason == "refusal":
+            raise Failure("refusal", reply.text)
+        if not reply.answer:
+            raise Failure("cut off", reply.text) if reply.finish_reason == "length" else Failure("empty reply")
+        return f"{reply.answer} {CUT_OFF}" if reply.finish_reason == "length" else reply.answer
+
+    def ask_for(self, form: type[Model], role: str, request: str, model: str | None = None) -> Model:
+        """The first JSON object in the answer, which may stand in prose or a code fence."""
+        reply = self.ask(role, request, model)
+        try:
+            return form.model_validate(json.JSONDecoder().raw_decode(reply, reply.index("{"))[0])
+        except ValidationError:
+            raise Failure("JSON of the wrong form", reply) from None
+        except (ValueError, RecursionError):
+            raise Failure("cut off" if reply.endswith(CUT_OFF) else "bad JSON", reply) from None
+
+    def chat(
+        self, messages: Sequence[Message], model: str | None = None, temperature: float = 0, **options: Any
+    ) -> Reply:
+        """`messages` and `options` are as the API takes them. A model that declines has finished by "refusal"."""
         import openai
 
         try:
-            completion = self._client.chat.completions.create(
-                model=model or self.settings.model,
-                messages=[{"role": "system", "content": role}, {"role": "user", "content": request}],
-                max_tokens=self.settings.max_tokens,
-                temperature=0,
-            )
-            reply = (completion.choices[0].message.content or "").strip()
+            choice = self._create(model or self.settings.model, temperature, messages=messages, **options).choices[0]
+            return self._reply(choice.message, choice.finish_reason)
         except openai.APITimeoutError:
             raise Failure("time-out") from None
         except openai.RateLimitError:
@@ -65,17 +91,39 @@ class Endpoint:
             raise Failure("no connection") from None
         except (openai.APIError, ValueError, AttributeError, IndexError, TypeError):
             raise Failure("not a chat completion") from None
-        if not reply:
-            raise Failure("empty reply")
-        reply = reply.encode(errors="replace").decode()  # JSON can spell half of a character
-        return reply.replace(self._key, "[key]") if self._key else reply
 
-    def ask_for(self, form: type[Model], role: str, request: str, model: str | None = None) -> Model:
-        """The first JSON object in the reply, which may stand in prose or a code fence."""
-        reply = self.ask(role, request, model)
+    def _create(self, model: str, temperature: float, **request: Any) -> Any:
+        """OpenAI's reasoning models refuse two parameters that other servers need, and name them as they do."""
+        import openai
+
+        limit = "max_completion_tokens" if (model, "max_tokens") in self._refused else "max_tokens"
+        sampling: dict[str, Any] = {limit: self.settings.max_tokens}
+        if (model, "temperature") not in self._refused:
+            sampling["temperature"] = temperature
         try:
-            return form.model_validate(json.JSONDecoder().raw_decode(reply, reply.index("{"))[0])
-        except ValidationError:
-            raise Failure("JSON of the wrong form", reply) from None
-        except (ValueError, RecursionError):
-            raise Failure("bad JSON", reply) from None
+            return self._client.chat.completions.create(model=model, **sampling, **request)
+        except openai.BadRequestError as error:
+            unsupported = error.code in ("unsupported_parameter", "unsupported_value")
+            if not (unsupported and error.param in sampling.keys() & {"max_tokens", "temperature"}):
+                raise
+            if error.param == "temperature" and (model, error.param) not in self._refused:
+                log.warning("%s takes no temperature, so it samples at its own.", model)
+            self._refused.add((model, str(error.param)))
+        return self._create(model, temperature, **request)
+
+    def _reply(self, message: Any, finish_reason: str | None) -> Reply:
+        """A tool call whose arguments are not a JSON object stays text, as a local model's does."""
+        text, calls = self._clean(message.content or message.refusal or ""), []
+        for call in message.tool_calls or ():
+            name, arguments = self._clean(call.function.name), self._clean(call.function.arguments or "{}")
+            try:
+                calls.append({"name": name, "arguments": {**json.loads(arguments)}})
+            except (ValueError, TypeError, RecursionError):
+                text += f"{name}({arguments})"
+        if message.refusal or finish_reason == "content_filter":
+            return Reply(text, calls, "refusal")
+        return Reply(text, calls, "length" if finish_reason == "length" else "stop")
+
+    def _clean(self, text: str) -> str:
+        text = text.encode(errors="replace").decode()  # JSON can spell half of a character
+        return text.replace(self._key, "[key]") if len(self._key) >= SHORTEST_SECRET else text

@@ -93,6 +93,8 @@ FAULTS = {
     "not a chat completion": lambda: (200, b"<html>"),
     "empty reply": lambda: said(None),
     "bad JSON": lambda: said(marks(4, 4)[:-5]),
+    "cut off": lambda: (200, {"choices": [{"message": {"content": marks(4, 4)[:-5]}, "finish_reason": "length"}]}),
+    "refusal": lambda: (200, {"choices": [{"message": {"content": None, "refusal": "I will not."}}]}),
     "JSON of the wrong form": lambda: said(marks(4, 9)),
 }
 

@@ -97,9 +97,11 @@ def test_the_verdict_follows_the_intervals():
         return {"mean": (low + high) / 2, "low": low, "high": high}
 
     versus = {"random": at(1, 2), "blind": at(-1, 3), "heuristic": at(-2, -1)}
-    policies = {name: {"return": at(0, 1), "illegal_rate": 0} for name in ("trained", *versus)}
+    policies = {name: {"return": at(0, 1), "illegal_rate": 0, "metrics": {}} for name in ("trained", *versus)}
     result = {"env": "e", "episodes": 2, "mode": "greedy", "measure": "return", "policies": policies, "versus": versus}
-    html = render("run.html", title="", plotly="", result=result, comparison={}, training={}, replay=None)
+    html = render(
+        "run.html", title="", plotly="", result=result, comparison={}, training={}, replay=None, conversations=[]
+    )
     assert "ahead of random. It is behind heuristic. The test cannot tell it from blind." in " ".join(
         Page(html).text.split()
     )

@@ -8,8 +8,10 @@
                                               a model that Stable-Baselines3 saved
 
 The first run gives the environment and the settings. Change them with env=..., env.KEY=VALUE,
-eval.KEY=VALUE and algo.cost_limits.NAME=LIMIT; eval.baselines.NAME=module:function adds your own rule.
-logger=none skips MLflow. trust_code=true lets a run import the code that its config names.
+eval.KEY=VALUE and algo.cost_limits.NAME=LIMIT. eval.baselines.NAME=module:function adds your own rule, and
+eval.endpoints.NAME.url=URL eval.endpoints.NAME.model=MODEL a model behind an OpenAI-compatible endpoint.
+On a text task, eval.samples=N adds pass@k. logger=none skips MLflow.
+trust_code=true lets a run import the code, and call the servers, that its config names.
 """
 
 import logging
@@ -42,7 +44,12 @@ log = logging.getLogger(__name__)
 
 SECTIONS = ("env", "eval", "logger", "trainer", "run_dir", "algo.cost_limits")
 GROUPS = ("env", "logger", "trainer")
-NEEDED = {"env=gym": "env.id", "env=pettingzoo": "env.id", "env=openenv": "env.url"}
+# The keys that have no default. Each is composed with a stand-in, which the user's own value then replaces.
+NEEDED = {
+    **{f"env={name}": {"env.id": "later"} for name in ("gym", "pettingzoo", "textarena", "gem", "reasoning_gym")},
+    "env=openenv": {"env.url": "later"},
+    "env=prompts": {"env.data": "later", "env.rewards": "[later]"},
+}
 
 
 def main() -> None:
@@ -114,13 +121,13 @@ def _config(runs: list[RunFolder], overrides: dict[str, Any], baselines_alone: b
         raise UsageError("Say what to evaluate: run=RUN, or env=NAME for the baselines alone. A zip needs both.")
     groups = [f"{group}={overrides.pop(group)}" for group in GROUPS if group in overrides]
     # Where to log and what to compute on are this machine's business, whatever the run had.
-    needed = next((NEEDED[word] for word in groups if word in NEEDED), None)
-    if needed and needed not in given:
-        raise UsageError(f"{needed} needs a value: pass {needed}=...")
-    data = deepcopy(_defaults(*groups, *[f"{needed}=later"] * bool(needed)))
+    needed = next((NEEDED[word] for word in groups if word in NEEDED), {})
+    if missing := [key for key in needed if key not in given]:
+        raise UsageError(f"{missing[0]} needs a value: pass {missing[0]}=...")
+    data = deepcopy(_defaults(*groups, *(f"{key}={stand_in}" for key, stand_in in needed.items())))
     if runs:
-        saved = read_config(runs[0].config)
-        data |= {key: saved.get(key) for key in ("algo", "model", "eval", *["env"] * ("env" not in given))}
+        saved = asdict(parse_config(read_config(runs[0].config)))  # with the keys added since it was written
+        data |= {key: saved[key] for key in ("algo", "model", "eval", *["env"] * ("env" not in given))}
         data["eval"]["episodes"] = data["eval"]["episodes"] or _defaults()["eval"]["episodes"]
     else:
         data["eval"]["planner"] = baselines_alone and "task" in data["env"]

@@ -25,6 +25,8 @@ def apply_overrides(data: dict[str, Any], overrides: dict[str, Any]) -> None:
         *path, last = key.split(".")
         section: Any = data
         for name in path:
+            if isinstance(section, dict) and key.startswith(OPEN_SECTIONS):
+                section.setdefault(name, {})
             section = section.get(name) if isinstance(section, dict) else None
         if not isinstance(section, dict):
             raise unknown("key", key, data)

@@ -1,26 +1,31 @@
 """Play named episodes, so that any two players can be compared episode by episode."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from opsarena.envs.batch import BatchEnv, Player
 from opsarena.envs.tally import Episodes, Tally, join
-from opsarena.types import Bools, Floats, Ints, Observation, Rule, Step
+from opsarena.envs.text.batch import AnyBatch
+from opsarena.types import Bools, Ints, Step
 
-Watcher = Callable[[Observation, Floats, Step], None]
+AnyRule = Callable[[Any], np.ndarray]
+AnyPlayer = Callable[[Any, np.random.Generator], AnyRule]
+"""A `Player` of arrays or a `TextPlayer`, as the batch needs."""
+
+Watcher = Callable[[Any, np.ndarray, Step], None]
 """Told of each step once it is played: what was seen, the actions, and what came of them."""
 
 
 def play(
-    env: BatchEnv, player: Player, seeds: Ints, opponent: Player | None = None, watch: Watcher | None = None
+    env: AnyBatch, player: AnyPlayer, seeds: Ints, opponent: AnyPlayer | None = None, watch: Watcher | None = None
 ) -> Episodes:
     """One whole episode for each of `seeds`, `env.size` at a time. Leaves every row of `env` finished.
 
     Given an `opponent`, `player` takes one seat, which rotates with the seed, and `return` is that seat's.
     """
     rng, opponent_rng = np.random.default_rng(seeds[:1]).spawn(2)
-    agents = len(env.layout.agents)
+    agents = len(env.agents)
     batches = []
     for start in range(0, len(seeds), env.size):
         batch = seeds[start : start + env.size]
@@ -38,13 +43,15 @@ def play(
                 watch(observation, actions, step)
         batches.append({"seed": batch.astype(np.float64), **tally.finish(rows)})
     episodes = join(batches)
-    return episodes if opponent is None else _from_the_seat(episodes, env.layout.agents, seeds % agents)
+    return episodes if opponent is None else _from_the_seat(episodes, env.agents, seeds % agents)
 
 
-def _seated(ours: Rule, theirs: Rule, seats: Bools) -> Rule:
-    def rule(observation: Observation) -> Floats:
+def _seated(ours: AnyRule, theirs: AnyRule, seats: Bools) -> AnyRule:
+    def rule(observation: Any) -> np.ndarray:
         own = ours(observation._replace(active=observation.active & seats))
-        return np.where(seats[..., None], own, theirs(observation._replace(active=observation.active & ~seats)))
+        actions = np.array(theirs(observation._replace(active=observation.active & ~seats)), dtype=own.dtype)
+        actions[seats] = own[seats]
+        return actions
 
     return rule
 

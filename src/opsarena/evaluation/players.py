@@ -9,7 +9,10 @@ from opsarena.envs.baselines import baselines_of
 from opsarena.envs.batch import BatchEnv, Player
 from opsarena.envs.simulator import Simulator
 from opsarena.envs.spaces import MASK_KEY
+from opsarena.envs.text.batch import AnyBatch, TextBatch
+from opsarena.envs.text.players import user_text_player
 from opsarena.errors import UsageError
+from opsarena.evaluation.episodes import AnyPlayer
 from opsarena.evaluation.settings import EvalSettings
 from opsarena.imports import user_object
 from opsarena.types import Floats, Observation, Rule
@@ -18,17 +21,27 @@ RESERVED = ("trained", "untrained", "warm_start", "planner", "oracle")
 OFFERED = ("mask", "info", "agent")
 
 
-def table_baselines(env: BatchEnv, settings: EvalSettings) -> dict[str, Player]:
-    players = baselines_of(env)
+def table_baselines(env: AnyBatch, settings: EvalSettings) -> dict[str, AnyPlayer]:
+    """All but the endpoints, whose names are checked here too."""
+    players: dict[str, AnyPlayer] = dict(env.baselines() if isinstance(env, TextBatch) else baselines_of(env))
     if settings.planner:
         if not isinstance(env, Simulator):
             raise UsageError("eval.planner needs one of the simulators. Set eval.planner=false.")
         players[env.planner.name] = env.planner
     for name, reference in settings.baselines.items():
-        if name in players or name in RESERVED:
-            raise UsageError(f"eval.baselines.{name}: that name is taken. Choose another.")
-        players[name] = user_player(reference)
+        _require_free("baselines", name, players)
+        if isinstance(env, TextBatch):
+            players[name] = user_text_player(user_object(reference))
+        else:
+            players[name] = user_player(reference)
+    for name in settings.endpoints:
+        _require_free("endpoints", name, players)
     return players
+
+
+def _require_free(section: str, name: str, players: dict[str, AnyPlayer]) -> None:
+    if name in players or name in RESERVED:
+        raise UsageError(f"eval.{section}.{name}: that name is taken. Choose another.")
 
 
 def user_player(reference: str) -> Player:

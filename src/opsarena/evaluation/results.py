@@ -23,6 +23,12 @@ def measure_of(*played: Episodes) -> str:
     return "score" if all(np.isfinite(episodes.get("score", np.nan)).all() for episodes in played) else "return"
 
 
+def known_means(episodes: Episodes) -> dict[str, float]:
+    """Each column's mean over the episodes that have a value in it."""
+    known = {name: column[np.isfinite(column)] for name, column in episodes.items()}
+    return {name: float(column.mean()) for name, column in known.items() if len(column)}
+
+
 def compare(played: Mapping[str, Episodes]) -> Result:
     """The `policies` and `versus` of a result. All have played the same episodes, in the same order."""
     measure = measure_of(*played.values())
@@ -39,7 +45,7 @@ def compare(played: Mapping[str, Episodes]) -> Result:
             **{key: interval(episodes[key]) for key in dict.fromkeys(["return", measure])},
             "illegal_rate": float(episodes["illegal"].sum() / max(1, episodes["decisions"].sum())),
             "length": float(episodes["length"].mean()),
-            "metrics": {key: float(column.mean()) for key, column in _group(episodes, "metrics").items()},
+            "metrics": known_means(_group(episodes, "metrics")),
             **{key: group for key, group in groups.items() if group},
         }
     if "trained" in played:

@@ -1,10 +1,11 @@
 """The `eval` section of a config."""
 
 from dataclasses import field
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, GetPydanticSchema
 
+from opsarena.endpoint import EndpointSettings
 from opsarena.settings import Natural, one_of, settings
 
 
@@ -12,6 +13,20 @@ def _none_or_several(episodes: int) -> int:
     if episodes == 1:
         raise ValueError("an interval needs at least 2 episodes; 0 skips evaluation")
     return episodes
+
+
+@settings
+class EndpointBaseline(EndpointSettings):
+    concurrency: Annotated[int, Field(ge=1, le=256)] = 8  # requests in flight
+    constrained: bool = True  # send each turn's constraint as `response_format`
+
+    def __post_init__(self) -> None:
+        if self.judge:
+            raise ValueError("an endpoint baseline has no judge")
+
+
+# OmegaConf cannot add a key to a mapping of dataclasses, so only Pydantic is told what this one holds.
+Endpoints = Annotated[dict[str, Any], GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, EndpointBaseline]))]
 
 
 @settings
@@ -23,5 +38,7 @@ class EvalSettings:
     mode: Annotated[str, one_of("greedy", "sample")] = "greedy"
     checkpoint: Annotated[str, one_of("final", "best", "latest")] = "final"  # only the Hub has `latest`
     baselines: dict[str, str] = field(default_factory=dict)  # the user's own, as module:function
+    endpoints: Endpoints = field(default_factory=dict)
+    samples: Annotated[int, Field(ge=1, le=1024)] = 1  # of each test problem, for pass@k; 1 samples none
     planner: bool = False  # a simulator's look-ahead baseline, which takes a minute or so
     opponent: str = "self"  # who takes the other seats: self, random or a run

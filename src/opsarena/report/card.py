@@ -7,7 +7,7 @@ import yaml
 
 from opsarena.evaluation.results import Result
 from opsarena.report.pages import headline
-from opsarena.report.table import spread
+from opsarena.report.table import notes_on, spread, text_columns
 
 
 def model_card(repo: str, title: str, base_model: str | None, result: Result | None, finished: bool) -> str:
@@ -28,16 +28,17 @@ def model_card(repo: str, title: str, base_model: str | None, result: Result | N
 
 
 def _results(result: Result) -> list[str]:
-    rows = [f"| policy | {result['measure']} | trained's lead |", "|---|---|---|"]
+    of_text = text_columns(result)
+    rows = [["policy", result["measure"], "trained's lead", *of_text], ["---"] * (3 + len(of_text))]
     for name, interval in headline(result).items():
         lead = spread(result["versus"][name], "+") if name in result["versus"] else ""
-        rows.append(f"| {_literal(name)} | {spread(interval)} | {lead} |")
+        rows.append([_literal(name), spread(interval), lead, *(column[name] for column in of_text.values())])
+    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
     method = (
         f"After {result['env_steps']:,} steps of training, on {result['episodes']} paired test episodes of "
         f"{_literal(result['env'])}, {result['mode']}, with 95% intervals."
     )
-    notes = [f"Training used the heuristic as its {_literal(use)}." for use in result.get("heuristic_used_as", [])]
-    return [" ".join([method, *notes]), "\n".join(rows), "![The table as a figure](comparison.png)"]
+    return [" ".join([method, *map(_literal, notes_on(result))]), table, "![The table as a figure](comparison.png)"]
 
 
 def _literal(text: str) -> str:

@@ -27,6 +27,11 @@ def training_charts(series: Series) -> dict[str, Chart | None]:
         "Costs against their limits": _lines(_under(series, "train/costs/"), limits=_under(series, "limits/")),
         "Return of each agent": _lines(_under(series, "train/agents/")),
     }
+    of_text = {
+        "Reply length": _lines(_in_both(series, "metrics/reply_tokens"), up="tokens"),
+        "Replies cut off": _lines(_in_both(series, "metrics/cut_off"), up="fraction"),
+    }
+    charts |= {title: chart for title, chart in of_text.items() if chart}
     for chart in filter(None, charts.values()):
         chart["layout"]["shapes"] = list(_curriculum_changes(series.get("curriculum/level", {})))
     return charts
@@ -81,13 +86,13 @@ def curves_chart(curves: Mapping[str, Points], measure: str) -> Chart | None:
     return chart
 
 
-def _lines(lines: Series, limits: Series | None = None) -> Chart | None:
+def _lines(lines: Series, limits: Series | None = None, up: str = "") -> Chart | None:
     traces = []
     for (name, points), colour in zip(lines.items(), cycle(COLOURS)):
         traces.append(_line(name, points, colour))
         if limits and name in limits:
             traces.append(_line(f"{name} limit", limits[name], colour, "dash"))
-    return _chart(traces, "environment steps") if traces else None
+    return _chart(traces, "environment steps", up) if traces else None
 
 
 def _line(name: str, points: Points, colour: str, dash: str = "solid") -> dict[str, Any]:
@@ -125,6 +130,10 @@ def _curriculum_changes(levels: Points) -> Iterator[dict[str, Any]]:
 
 def _chosen(series: Series, *names: str) -> Series:
     return {name.partition("/")[2]: series[name] for name in names if name in series}
+
+
+def _in_both(series: Series, name: str) -> Series:
+    return {split: series[f"{split}/{name}"] for split in ("train", "validation") if f"{split}/{name}" in series}
 
 
 def _under(series: Series, prefix: str) -> Series:

@@ -12,8 +12,9 @@ from plotly.offline import get_plotlyjs
 from opsarena.evaluation.results import Result
 from opsarena.files import replacing
 from opsarena.report import charts
+from opsarena.report.conversations import Problem
 from opsarena.report.replay import Replay
-from opsarena.report.table import spread
+from opsarena.report.table import notes_on, spread, text_columns
 
 
 @cache
@@ -26,7 +27,7 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"spread": spread, "figure": "{:.3g}".format}
+    templates.filters |= {"spread": spread, "figure": "{:.3g}".format, "text_columns": text_columns, "notes": notes_on}
     return templates
 
 
@@ -41,11 +42,16 @@ def write_page(path: Path, template: str, **values: Any) -> None:
 
 
 def write_run_report(
-    path: Path, title: str, result: Result | None, series: charts.Series, replay: Replay | None
+    path: Path,
+    title: str,
+    result: Result | None,
+    series: charts.Series,
+    replay: Replay | None,
+    conversations: list[Problem] | None = None,
 ) -> None:
     comparison = result and charts.interval_chart(headline(result), result["measure"])
-    training = charts.training_charts(series)
-    write_page(path, "run.html", title=title, result=result, comparison=comparison, training=training, replay=replay)
+    shown = {"training": charts.training_charts(series), "replay": replay, "conversations": conversations}
+    write_page(path, "run.html", title=title, result=result, comparison=comparison, **shown)
 
 
 def write_sweep_report(

@@ -15,10 +15,10 @@ def comparison_table(result: Result) -> Table:
     illegal = any(policy["illegal_rate"] for policy in policies.values())
 
     about = f"{result['env']}: {result['episodes']} paired test episodes, {result['mode']}, 95% intervals"
-    notes = [f"Training used the heuristic as its {use}." for use in result.get("heuristic_used_as", [])]
+    notes, of_text = notes_on(result), text_columns(result)
     table = Table(title=Text(about), caption=Text(" ".join(notes)) if notes else None, box=box.SIMPLE_HEAD)
     table.add_column("policy", overflow="fold")
-    headings = [*measures, *[f"trained's lead in {result['measure']}"] * bool(versus), *["illegal"] * illegal]
+    headings = [*measures, *[f"trained's lead in {result['measure']}"] * bool(versus), *of_text, *["illegal"] * illegal]
     headings += [name + (f" (limit {limits[name]:g})" if name in limits else "") for name in first.get("costs", {})]
     for heading in headings:
         table.add_column(Text(heading), justify="right")
@@ -27,6 +27,7 @@ def comparison_table(result: Result) -> Table:
         cells = [Text(name), *(Text(spread(policy[measure])) for measure in measures)]
         if versus:
             cells.append(_lead(versus[name]) if name in versus else Text())
+        cells += [Text(column[name]) for column in of_text.values()]
         if illegal:
             cells.append(Text(f"{policy['illegal_rate']:.1%}"))
         for cost, spent in policy.get("costs", {}).items():
@@ -34,6 +35,30 @@ def comparison_table(result: Result) -> Table:
             cells.append(Text(f"{spent['mean']:.3f}" + " over" * over, style="red" if over else ""))
         table.add_row(*cells, style="bold" if name == "trained" else None)
     return table
+
+
+def text_columns(result: Result) -> dict[str, dict[str, str]]:
+    """What a table says of replies: under each heading, a cell for each policy. Nothing, unless the task is text."""
+    metrics = {name: policy["metrics"] for name, policy in result["policies"].items()}
+    if not any("reply_characters" in own for own in metrics.values()):
+        return {}
+    rates = ["solved", *([f"pass@{k}" for k in (1, result["samples"])] if "samples" in result else [])]
+    forms = dict.fromkeys(rates, ".1%") | {"reply_tokens": ".1f", "reply_characters": ".0f", "cut_off": ".1%"}
+    return {
+        key.replace("_", " "): {name: f"{own[key]:{form}}" if key in own else "" for name, own in metrics.items()}
+        for key, form in forms.items()
+        if any(key in own for own in metrics.values())
+    }
+
+
+def notes_on(result: Result) -> list[str]:
+    """What a reader must know beside the table."""
+    notes = [f"Training used the heuristic as its {use}." for use in result.get("heuristic_used_as", [])]
+    if "samples" in result:
+        first = next(iter(result["policies"].values()))
+        rule = "" if "solved" in first["metrics"] else f", and counts a {result['measure']} of 1 or more as solved"
+        notes.append(f"pass@k comes from {result['samples']} sampled attempts at each problem{rule}.")
+    return notes + [f"The endpoint {name} is left out: {why}." for name, why in result.get("left_out", {}).items()]
 
 
 def leaderboard_tables(result: Result) -> list[Table]:

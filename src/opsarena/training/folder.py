@@ -82,10 +82,14 @@ class RunFolder:
         return self.path / "report.html"
 
     @property
+    def completions(self) -> Path:
+        return self.path / "completions.parquet"
+
+    @property
     def findings(self) -> list[Path]:
         """What a test writes."""
         names = ("result.json", "episodes.csv", "comparison.png", "replay.json", "samples.txt")
-        return [self.path / name for name in names] + [self.report]
+        return [self.path / name for name in names] + [self.completions, self.report]
 
 
 def require_unused(run_dir: str | None) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from opsarena.envs.factory import env_label
 from opsarena.envs.tally import Episodes
 from opsarena.evaluation import across_seeds
 from opsarena.evaluation.results import Result, measure_of, read_episodes, write_results
@@ -17,7 +18,7 @@ from opsarena.report.pages import headline, write_sweep_report
 from opsarena.training.config import RunConfig, flatten
 from opsarena.training.folder import RunFolder
 from opsarena.training.history import validation_curve
-from opsarena.training.testing import Comparison, env_label, open_judge, play_saved
+from opsarena.training.testing import Comparison, open_judge
 
 ALL_TASKS = "all tasks"
 TELLING_KEYS = ("algo.name", "model.name", "model.kind")  # a label uses these before any others
@@ -60,9 +61,10 @@ def playing_on(device: torch.device) -> Examiner:
     def examine(entrant: Entrant, known: Collection[str]) -> dict[str, Episodes]:
         comparison = entrant.comparison
         with closing(open_judge(comparison, device)) as judge:
-            trained, _ = play_saved(judge, comparison.policies()["trained"])
-            baselines = {name: judge.play(player) for name, player in judge.baselines.items() if name not in known}
-        return {"trained": trained, **baselines}
+            played = {"trained": judge.play_policy(judge.load(entrant.folder.policy(comparison.eval.checkpoint)))}
+            played |= {name: judge.play(player) for name, player in judge.baselines.items() if name not in known}
+            names = [name for name in judge.settings.endpoints if name not in known]
+            return played | judge.test_endpoints(names, entrant.config.model)[0]
 
     return examine
 

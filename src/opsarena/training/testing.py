@@ -1,31 +1,36 @@
 """Put saved policies and baselines through the same test episodes. Training and `evaluate.py` both end here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 from rich.console import Console
 
+from opsarena.envs.factory import env_label
 from opsarena.envs.limits import limits_of
 from opsarena.envs.seeds import TEST
-from opsarena.envs.settings import EnvSettings, ForeignSettings
+from opsarena.envs.settings import EnvSettings, SimulatorSettings
 from opsarena.envs.tally import Episodes
+from opsarena.envs.text.batch import TextBatch
 from opsarena.errors import UsageError
 from opsarena.evaluation.results import Result, compare, write_results
 from opsarena.evaluation.settings import EvalSettings
+from opsarena.policies.actor import as_player
 from opsarena.policies.sb3_zip import SB3Zip
-from opsarena.policies.store import read_notes, require_fit
+from opsarena.policies.store import read_notes
+from opsarena.report.conversations import conversations_as_text, side_by_side
 from opsarena.report.images import draw_comparison
 from opsarena.report.pages import headline, write_run_report
-from opsarena.report.replay import Replay, Take, write_replay
+from opsarena.report.replay import Take, write_replay
 from opsarena.report.table import comparison_table, leaderboard_tables
 from opsarena.report.transcript import transcript
 from opsarena.training.config import RunConfig, flatten, parse_config, read_config
 from opsarena.training.folder import RunFolder
 from opsarena.training.history import read_series
-from opsarena.training.judge import Judge
+from opsarena.training.judge import Judge, require_fit
 from opsarena.training.tracking import Tracker
 
 WIDTH_OF_A_LOG = 160
@@ -66,10 +71,6 @@ class Comparison:
         raise UsageError(f"{run.path} has no {folder.name}/. Try {', or '.join(remedies)}.")
 
 
-def env_label(env: EnvSettings) -> str:
-    return env.id if isinstance(env, ForeignSettings) else f"{env.name} {env.task}"
-
-
 def run_label(config: RunConfig) -> str:
     model = Path(config.model.name).name if config.model.kind == "language" else config.model.kind
     return f"{config.algo.name} with {model} on {env_label(config.env)}"
@@ -78,61 +79,83 @@ def run_label(config: RunConfig) -> str:
 def open_judge(comparison: Comparison, device: torch.device) -> Judge:
     """Raises if any part of the comparison cannot be played."""
     judge = Judge(comparison.env, comparison.eval, TEST, comparison.eval.episodes, device)
+    if not (comparison.runs or judge.baselines or comparison.eval.endpoints):
+        raise UsageError("This task has no baselines of its own. Give run=RUN, eval.baselines.NAME or eval.endpoints.")
     for saved in comparison.policies().values():
-        if isinstance(saved, SB3Zip):
-            saved.require_fit(judge.env.spaces)
+        if not isinstance(saved, SB3Zip):
+            require_fit(saved, judge.env)
+        elif isinstance(judge.env, TextBatch):
+            raise UsageError(f"{saved.path} is a Stable-Baselines3 model, which cannot play a text task.")
         else:
-            require_fit(saved, judge.env.spaces)
+            saved.require_fit(judge.env.spaces)
     return judge
 
 
-def play_saved(judge: Judge, saved: Path | SB3Zip, replay: bool = False) -> tuple[Episodes, Take | None]:
-    """The policy is freed on return, so that one is in memory at a time."""
-    if isinstance(saved, SB3Zip):
-        player = saved.player(judge.settings.mode)
-        return judge.play(player), judge.replay(player) if replay else None
-    policy = judge.load(saved)
-    return judge.play_policy(policy), judge.replay(policy) if replay else None
-
-
 def run_test(comparison: Comparison, out: RunFolder, tracker: Tracker, device: torch.device) -> Result:
-    played, subject = {}, comparison.subject
+    played, subject, settings = {}, comparison.subject, comparison.eval
+    config = parse_config(read_config(subject.config)) if subject else None
     takes: dict[str, Take] = {}
     with closing(open_judge(comparison, device)) as judge:
+        on_text = isinstance(judge.env, TextBatch)
         for name, saved in comparison.policies().items():
-            played[name], take = play_saved(judge, saved, replay=name == "trained")
+            played[name], take = _test_saved(judge, name, saved, replay=name == "trained" and not on_text)
             takes |= {name: take} if take else {}
-        played |= {name: judge.play(player) for name, player in judge.baselines.items()}
-        rival = "heuristic" if "heuristic" in judge.baselines else "random"
-        takes[rival] = judge.replay(judge.baselines[rival])
-    notes = read_notes(subject.policy(comparison.eval.checkpoint)) if subject else {}
+        played |= {name: judge.test_baseline(name) for name in judge.baselines}
+        if not on_text:
+            rival = "heuristic" if "heuristic" in judge.baselines else "random"
+            takes[rival] = judge.replay(judge.baselines[rival])
+        answered, left_out = judge.test_endpoints(settings.endpoints, config and config.model)
+    if not (played := played | answered):
+        raise UsageError("No endpoint answered, so there is nothing to compare.")
+    notes = read_notes(subject.policy(settings.checkpoint)) if subject else {}
     about = {
         "env": env_label(comparison.env),
         "env_version": judge.env.version,
         **{key: notes.get(key) for key in ("env_steps", "fork_steps", "train_seconds")},
-        "episodes": comparison.eval.episodes,
-        "mode": comparison.eval.mode,
-        "checkpoint": comparison.eval.checkpoint if subject else None,
-        "opponent": comparison.eval.opponent if judge.opponent else None,
+        "episodes": len(judge.seeds),
+        "mode": settings.mode,
+        "samples": settings.samples if settings.samples > 1 else None,
+        "checkpoint": settings.checkpoint if subject else None,
+        "opponent": settings.opponent if judge.opponent else None,
         "cost_limits": limits_of(judge.env, comparison.cost_limits) or None,
         "heuristic_used_as": notes.get("heuristic_used_as") or None,
+        "left_out": left_out or None,
     }
     result = {key: value for key, value in about.items() if value is not None} | compare(played)
     write_results(out.path, result, played)
     tracker.log(_test_metrics(result), notes.get("env_steps", 0))
-    simulator = None if isinstance(comparison.env, ForeignSettings) else comparison.env.name
-    _illustrate(out, result, {"simulator": simulator, "seed": int(judge.seeds[0]), "players": takes}, subject)
+    replay, conversations = None, None
+    if on_text:
+        judge.transcripts.write(out.completions)
+        conversations = side_by_side(judge.transcripts.rows, _shown(played, answered))
+        samples = conversations_as_text(judge.transcripts.rows)
+    else:
+        simulator = comparison.env.name if isinstance(comparison.env, SimulatorSettings) else None
+        replay = {"simulator": simulator, "seed": int(judge.seeds[0]), "players": takes}
+        write_replay(out.path / "replay.json", replay)
+        samples = transcript(replay)
+    if samples:
+        (out.path / "samples.txt").write_text(samples, encoding="utf-8")
+    draw_comparison(out.path / "comparison.png", {f"{result['env']}: test {result['measure']}": headline(result)})
+    title, series = run_label(config) if config else result["env"], read_series(subject.metrics) if subject else {}
+    write_run_report(out.report, title, result, series, replay, conversations)
     tracker.upload(*out.findings, out.metrics)
     return result
 
 
-def _illustrate(out: RunFolder, result: Result, replay: Replay, subject: RunFolder | None) -> None:
-    write_replay(out.path / "replay.json", replay)
-    if samples := transcript(replay):
-        (out.path / "samples.txt").write_text(samples, encoding="utf-8")
-    draw_comparison(out.path / "comparison.png", {f"{result['env']}: test {result['measure']}": headline(result)})
-    title = run_label(parse_config(read_config(subject.config))) if subject else result["env"]
-    write_run_report(out.report, title, result, read_series(subject.metrics) if subject else {}, replay)
+def _test_saved(judge: Judge, name: str, saved: Path | SB3Zip, replay: bool) -> tuple[Episodes, Take | None]:
+    """The policy is freed on return, so that one is in memory at a time."""
+    if isinstance(saved, SB3Zip):
+        return judge.test(name, saved.player), judge.replay(saved.player(judge.settings.mode)) if replay else None
+    policy = judge.load(saved)
+    return judge.test(name, partial(as_player, policy)), judge.replay(policy) if replay else None
+
+
+def _shown(played: Collection[str], endpoints: Collection[str]) -> list[str]:
+    """Whose conversations the report shows: the policy before and after training, or else the baselines."""
+    if "trained" not in played:
+        return list(played)
+    return ["warm_start" if "warm_start" in played else "untrained", "trained", *endpoints]
 
 
 def _test_metrics(result: Result) -> dict[str, float]:

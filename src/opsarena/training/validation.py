@@ -7,7 +7,7 @@ from typing import Any
 from opsarena.algos.progress import Metrics, Progress
 from opsarena.envs.limits import excess
 from opsarena.envs.tally import Episodes
-from opsarena.evaluation.results import measure_of
+from opsarena.evaluation.results import known_means, measure_of
 from opsarena.evaluation.statistics import interval
 from opsarena.policies.base import Policy
 from opsarena.training.judge import Judge
@@ -19,11 +19,14 @@ class Validation:
     def __init__(self, judge: Judge, keep_best: Callable[[], None]) -> None:
         self.judge, self.keep_best = judge, keep_best
         quick = {name: player for name, player in judge.baselines.items() if name not in ("planner", "oracle")}
-        played = {name: judge.play(player) for name, player in quick.items()}
-        self.measure = measure_of(*played.values())
-        self.baselines = {name: float(episodes[self.measure].mean()) for name, episodes in played.items()}
+        self._played = {name: judge.play(player) for name, player in quick.items()}
+        self.measure = measure_of(*self._played.values())
         self.curve: list[dict[str, float]] = []
         self.best = [-math.inf, -math.inf]
+
+    @property
+    def baselines(self) -> dict[str, float]:
+        return {name: float(episodes[self.measure].mean()) for name, episodes in self._played.items()}
 
     def is_due(self, progress: Progress) -> bool:
         """At the start, on passing each mark, and at the end."""
@@ -38,22 +41,24 @@ class Validation:
 
     def run(self, policy: Policy, progress: Progress) -> Metrics:
         episodes = self.judge.play_policy(policy)
+        if not self.curve:  # a text task may have no baseline to tell by
+            self.measure = measure_of(episodes, *self._played.values())
         point = interval(episodes[self.measure])
         self.curve.append({"env_steps": progress.env_steps, "share": progress.share, **point})  # type: ignore[dict-item]
         rank = [-_total_excess(episodes, progress.cost_limits), point["mean"]]  # meeting the limits comes first
         if rank > self.best:
             self.best = rank
             self.keep_best()
-        shown = [name for name in episodes if name in ("return", "score") or "/" in name]
-        metrics = {name: float(episodes[name].mean()) for name in shown} | {"low": point["low"], "high": point["high"]}
+        shown = {name: column for name, column in episodes.items() if name in ("return", "score") or "/" in name}
+        metrics = known_means(shown) | {"low": point["low"], "high": point["high"]}
         metrics |= {f"baselines/{name}": level for name, level in self.baselines.items()}
         return {f"validation/{name}": value for name, value in metrics.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"curve": self.curve, "best": self.best}
+        return {"curve": self.curve, "best": self.best, "measure": self.measure}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.curve, self.best = state["curve"], state["best"]
+        self.curve, self.best, self.measure = state["curve"], state["best"], state.get("measure", self.measure)
 
 
 def _total_excess(episodes: Episodes, limits: dict[str, float]) -> float:

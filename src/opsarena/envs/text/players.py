@@ -1,0 +1,31 @@
+"""A function of the user's as a player of text: a baseline, or a teacher."""
+
+import inspect
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+from opsarena.envs.text.batch import TextPlayer
+from opsarena.envs.text.types import Reply, Turn, replying
+from opsarena.errors import UsageError
+
+
+def user_text_player(function: Callable[..., Any]) -> TextPlayer:
+    """`function(messages) -> str`. It gets a copy of the messages, so it cannot change the conversation."""
+    name = getattr(function, "__name__", repr(function))
+    try:
+        inspect.signature(function).bind([])
+    except TypeError as error:
+        raise UsageError(f"On a text task, {name} must be a function of the list of messages: {error}.") from error
+
+    def answer(turn: Turn) -> Reply:
+        where = f" on {turn.origin}" if turn.origin else ""
+        try:
+            text = function(deepcopy(list(turn.messages)))
+        except Exception as error:
+            raise UsageError(f"{name} raised {type(error).__name__}{where}: {error}") from error
+        if not isinstance(text, str):
+            raise UsageError(f"{name} returned {type(text).__name__}{where}. It must return its reply as a string.")
+        return Reply(text)
+
+    return lambda env, rng: replying(lambda turns: list(map(answer, turns)))

@@ -1,0 +1,179 @@
+"""What was said in a text task's episodes, and `completions.parquet`, which holds it."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from opsarena.envs.tally import Episodes
+from opsarena.envs.text.batch import AnyBatch, TextBatch
+from opsarena.envs.text.types import Replies, Reply, Turn, Turns
+from opsarena.evaluation.episodes import AnyPlayer, AnyRule, play
+from opsarena.files import replacing
+from opsarena.types import Floats, Ints, Step
+
+SAMPLED_AT_A_TIME = 8  # training conversations from one iteration
+MOST_ITERATIONS = 64  # that the training sample holds conversations of
+
+
+class Transcript(TypedDict):
+    """One agent's conversation in one episode, in plain values. What a row of training cannot know is None."""
+
+    split: str
+    policy: str
+    env_steps: int | None  # of training, when it was played
+    episode: int | None  # its place in the test
+    sample: int | None  # 0 is the play that was scored; those for pass@k count from 1
+    seed: int | None
+    agent: str
+    origin: str
+    messages: str  # as JSON, since messages differ in their keys
+    tools: str
+    reply: str  # the last one
+    finish_reason: str
+    truncated: bool
+    score: float | None
+    reward: float
+    rewards: dict[str, float]
+
+
+COLUMNS = {  # and `rewards/PART` for each part
+    **dict.fromkeys(("split", "policy"), pa.string()),
+    **dict.fromkeys(("env_steps", "episode", "sample", "seed"), pa.int64()),
+    **dict.fromkeys(("agent", "origin", "messages", "tools", "reply", "finish_reason"), pa.string()),
+    "truncated": pa.bool_(),
+    **dict.fromkeys(("score", "reward"), pa.float64()),
+}
+
+
+class Transcripts:
+    """The test's conversations, taken down in the same pass as the scores."""
+
+    def __init__(self, env: AnyBatch) -> None:
+        self.rows: list[Transcript] = []
+        self._parts = env.reward_parts
+
+    def play(
+        self,
+        name: str,
+        env: TextBatch,
+        player: AnyPlayer,
+        seeds: Ints,
+        opponent: AnyPlayer | None = None,
+        samples: int = 0,
+    ) -> Episodes:
+        """As `play`, but that with `samples` each seed is played so many times running. An opponent is left out."""
+        seeds, start = np.repeat(seeds, samples or 1), -env.size
+        last: dict[tuple[int, int], tuple[Turn, Reply]] = {}
+        rewards = np.zeros((len(seeds), len(env.agents), len(env.reward_parts)))
+        truncated = np.zeros(rewards.shape[:2], dtype=np.bool_)
+
+        def next_batch(env: TextBatch, rng: np.random.Generator) -> AnyRule:
+            nonlocal start
+            start += env.size
+            return player(env, rng)
+
+        def watch(observation: Turns, replies: Replies, step: Step) -> None:
+            for row, agent in np.argwhere(observation.active).tolist():
+                last[start + row, agent] = observation.turns[row, agent], replies[row, agent]
+            rewards[start : start + env.size] += step.reward_parts[: len(seeds) - start]
+            truncated[start : start + env.size] |= step.truncated[: len(seeds) - start]
+
+        episodes = play(env, next_batch, seeds, opponent, watch)
+        scores = episodes.get("score", np.full(len(seeds), np.nan))
+        for place, agent in sorted(last):
+            if opponent is None or agent == episodes["seat"][place]:
+                row = _transcript(env, agent, *last[place, agent], rewards[place, agent], truncated[place, agent])
+                episode, sample = divmod(place, samples or 1)
+                row.update({"split": "test", "policy": name, "seed": int(seeds[place]), "episode": episode})
+                row["sample"] = sample + 1 if samples else 0
+                row["score"] = float(scores[place]) if np.isfinite(scores[place]) else None
+                self.rows.append(row)
+        return episodes
+
+    def write(self, path: Path) -> None:
+        """The file keeps its training sample, and loses any earlier test."""
+        earlier = [pq.read_table(path, filters=[("split", "==", "train")])] if path.exists() else []
+        _write(path, pa.concat_tables([*earlier, _table(self.rows, self._parts)], promote_options="default"))
+
+
+class TrainingSample:
+    """The first few conversations to finish in an iteration, from iterations evenly spread over the run.
+
+    It sees only an episode's last step, so it has that step's rewards, and the agents who replied in it.
+    """
+
+    def __init__(self, env: TextBatch) -> None:
+        self._parts = env.reward_parts
+        self._finished: list[Transcript] = []
+        self._kept: list[list[Transcript]] = []
+        self._iterations, self._stride = 0, 1
+
+    def watch(self, env: TextBatch, observation: Turns, replies: Replies, step: Step) -> None:
+        room = 0 if self._iterations % self._stride else SAMPLED_AT_A_TIME - len(self._finished)
+        for row, agent in np.argwhere(observation.active & step.done[:, None])[:room].tolist():
+            said = observation.turns[row, agent], replies[row, agent]
+            self._finished.append(
+                _transcript(env, agent, *said, step.reward_parts[row, agent], step.truncated[row, agent])
+            )
+
+    def keep(self, steps: int) -> None:
+        """Call after each iteration. One in which no episode finished does not count."""
+        if self._finished:
+            for row in self._finished:
+                row["env_steps"] = steps
+            self._kept.append(self._finished)
+        elif self._iterations % self._stride == 0:
+            return
+        self._finished, self._iterations = [], self._iterations + 1
+        if len(self._kept) > MOST_ITERATIONS:
+            self._kept, self._stride = self._kept[::2], 2 * self._stride
+
+    def write(self, path: Path) -> None:
+        _write(path, _table([row for rows in self._kept for row in rows], self._parts))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"kept": list(self._kept), "iterations": self._iterations, "stride": self._stride}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._kept, self._iterations, self._stride = list(state["kept"]), state["iterations"], state["stride"]
+
+
+def _transcript(env: TextBatch, agent: int, turn: Turn, reply: Reply, rewards: Floats, truncated: bool) -> Transcript:
+    """As a row of training."""
+    return Transcript(
+        split="train",
+        policy="trained",
+        env_steps=None,
+        episode=None,
+        sample=None,
+        seed=None,
+        agent=env.agents[agent],
+        origin=_whole(turn.origin),
+        messages=_whole(json.dumps([*turn.messages, reply.message], ensure_ascii=False, default=str)),
+        tools=_whole(json.dumps(list(turn.tools), ensure_ascii=False, default=str)),
+        reply=_whole(reply.text),
+        finish_reason=reply.finish_reason,
+        truncated=bool(truncated),
+        score=None,
+        reward=float(rewards.sum()),
+        rewards=dict(zip(env.reward_parts, rewards.tolist(), strict=True)),
+    )
+
+
+def _whole(text: str) -> str:
+    return text.encode(errors="replace").decode()  # a tool call's JSON can spell half of a character
+
+
+def _table(rows: Sequence[Transcript], parts: Sequence[str]) -> pa.Table:
+    flat = [{**row, **{f"rewards/{part}": amount for part, amount in row["rewards"].items()}} for row in rows]
+    return pa.Table.from_pylist(flat, pa.schema(COLUMNS | {f"rewards/{part}": pa.float64() for part in parts}))
+
+
+def _write(path: Path, table: pa.Table) -> None:
+    with replacing(path) as draft:
+        pq.write_table(table, draft)

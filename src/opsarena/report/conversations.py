@@ -1,0 +1,82 @@
+"""Test conversations for people to read: several players' side by side, on problems that nobody picked."""
+
+import json
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+from opsarena.envs.text.types import Message
+from opsarena.evaluation.transcripts import Transcript
+
+SHOWN_EPISODES = 8
+MOST_MESSAGES, MOST_CHARACTERS = 60, 4_000  # of a conversation, and of a message
+
+Shown = list[tuple[str, str]]  # each message's role and text
+
+
+class Side(NamedTuple):
+    row: Transcript
+    messages: Shown  # after the opening
+
+
+class Problem(NamedTuple):
+    title: str
+    opening: Shown  # what every side was told before its first reply
+    sides: list[Side]
+
+
+def side_by_side(rows: Sequence[Transcript], policies: Sequence[str]) -> list[Problem]:
+    """The first episodes of the test, with a problem for each agent that replied in them."""
+    shown = sorted(_first(rows, policies), key=lambda row: (row["episode"], policies.index(row["policy"])))
+    problems: dict[tuple[int | None, str], list[Transcript]] = {}
+    for row in shown:
+        problems.setdefault((row["episode"], row["agent"]), []).append(row)
+    several_agents = len({row["agent"] for row in shown}) > 1
+    return [_problem(sides, several_agents) for sides in problems.values()]
+
+
+def conversations_as_text(rows: Sequence[Transcript]) -> str:
+    """The trained policy's first conversations, for `samples.txt`."""
+    lines = []
+    for problem in side_by_side(rows, ["trained"]):
+        [side] = problem.sides
+        lines.append(f"===== {problem.title}, for a reward of {side.row['reward']:.3f}")
+        lines += [f"----- {role}\n{text}" for role, text in problem.opening + side.messages] + [""]
+    return "\n".join(lines)
+
+
+def _first(rows: Sequence[Transcript], policies: Sequence[str]) -> list[Transcript]:
+    scored = [row for row in rows if row["policy"] in policies and not row["sample"]]
+    return [row for row in scored if row["episode"] in range(SHOWN_EPISODES)]
+
+
+def _problem(rows: Sequence[Transcript], several_agents: bool) -> Problem:
+    first, conversations = rows[0], [list(map(_worded, json.loads(row["messages"]))) for row in rows]
+    together = zip(*conversations, strict=False)
+    opening = [each[0] for each in takewhile(lambda each: len(set(each)) == 1 and each[0][0] != "assistant", together)]
+    sides = [Side(row, _shortened(own[len(opening) :])) for row, own in zip(rows, conversations, strict=True)]
+    title = (first["origin"] or f"seed {first['seed']}") + f", {first['agent']}" * several_agents
+    return Problem(title, _shortened(opening), sides)
+
+
+def _worded(message: Message) -> tuple[str, str]:
+    content = message.get("content") or ""
+    parts = [content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)]
+    parts += [json.dumps(call.get("function", call), ensure_ascii=False) for call in message.get("tool_calls") or ()]
+    return str(message.get("role")), "\n".join(filter(None, parts))
+
+
+def _shortened(messages: Shown) -> Shown:
+    """The middle goes, since an answer is at the end."""
+
+    def cut(text: str) -> str:
+        half, over = MOST_CHARACTERS // 2, len(text) - MOST_CHARACTERS
+        return f"{text[:half]}\n[{over:,} more characters]\n{text[-half:]}" if over > 0 else text
+
+    if (over := len(messages) - MOST_MESSAGES) > 0:
+        messages = [
+            *messages[: MOST_MESSAGES // 2],
+            ("", f"[{over:,} more messages]"),
+            *messages[-MOST_MESSAGES // 2 :],
+        ]
+    return [(role, cut(text)) for role, text in messages]
