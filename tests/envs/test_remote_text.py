@@ -204,9 +204,21 @@ def test_a_fixed_field_is_sent_and_not_asked_for():
         assert last(say(env, "1+1")).endswith('{"code":"1+1","is_final":true}')
         with pytest.raises(UsageError, match="Did you mean 'is_final'"):
             RemoteTextEnv(replace(env.settings, fixed={"isfinal": True}))
-        with closing(RemoteTextEnv(replace(env.settings, observed=["hints"]))) as typo:
-            with pytest.raises(UsageError, match="Did you mean 'hint'"):
-                typo.reset(0)
+        with pytest.raises(UsageError, match=r"env\.fixed\.code .* 0 is not of type 'string'"):
+            RemoteTextEnv(replace(env.settings, fixed={"code": 0}))
+
+
+def test_a_key_that_only_arrays_use_is_refused():
+    with pytest.raises(UsageError, match=r"env\.max_episode_steps does not apply.*env\.max_turns"):
+        RemoteTextEnv(replace(NOWHERE, max_episode_steps=3))
+
+
+def test_only_the_observed_fields_are_shown():
+    with playing(guessing(), observed=["hint"]) as env:
+        assert contents(env.reset(0)[0].messages) == ["none"]
+        typo = RemoteTextEnv(replace(env.settings, observed=["hints"]))
+        with closing(typo), pytest.raises(UsageError, match="Did you mean 'hint'"):
+            typo.reset(0)
 
 
 def test_a_schema_with_no_properties_takes_any_object():

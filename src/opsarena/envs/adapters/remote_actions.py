@@ -24,7 +24,7 @@ class ActionFields:
     def __init__(self, schema: Schema, settings: RemoteSettings) -> None:
         self.root, self.choices, self.fixed = schema, settings.choices, settings.fixed
         own = resolved(schema, schema)
-        self.variants = [resolved(variant, schema) for variant in own.get("oneOf", own.get("anyOf", []))]
+        self.variants = [resolved(variant, schema) for variant in own.get("oneOf") or own.get("anyOf", [])]
         declared = own.get("properties", {})
         self.free_form = not declared  # a union of actions, or any object at all
         self._check_settings(declared)
@@ -57,6 +57,9 @@ class ActionFields:
 
     def kind(self, name: str) -> str | None:
         return resolved(self.fields[name], self.root).get("type")
+
+    def with_definitions(self, schema: Schema) -> Schema:
+        return schema | ({"$defs": self.root["$defs"]} if "$defs" in self.root else {})
 
     def why_text(self) -> str:
         """Why arrays cannot play the action, and what would let them. Empty if they can."""
@@ -92,6 +95,9 @@ class ActionFields:
                 raise UsageError(f"env.choices.{name} must be a list of values, such as [0,1,2].")
             if name in self.fixed:
                 raise UsageError(f"'{name}' is in both env.choices and env.fixed. Keep one.")
+        for name, value in self.fixed.items():
+            if problem := _problem(value, self.with_definitions(declared.get(name, {}))):
+                raise UsageError(f"env.fixed.{name} does not fit the server's schema: {problem}")
 
 
 class WrittenAction:
@@ -128,11 +134,11 @@ class WrittenAction:
                 raise ValueError(f"It must be one of: {', '.join(values)}.")
             return {self.lone: values[answer]} | self.action.fixed
         try:
-            value = answer if self._is_plain_text else json.loads(answer, parse_constant=_not_a_number)
+            value: Any = answer if self._is_plain_text else json.loads(answer, parse_constant=_not_a_number)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"It is not JSON: {error}.") from error
-        if problem := best_match(Draft202012Validator(self._schema(observation)).iter_errors(value)):
-            raise ValueError(f"{problem.message}.")
+        if problem := _problem(value, self._schema(observation)):
+            raise ValueError(problem)
         return ({self.lone: value} if self.lone else value) | self.action.fixed
 
     @property
@@ -144,7 +150,7 @@ class WrittenAction:
         fields, legal = self.action.fields, next(filter(None, map(observation.get, LEGAL)), None)
         if isinstance(legal, list) and len(self.action.main) == 1:
             [name] = self.action.main
-            fits = Draft202012Validator(self._with_definitions(fields[name])).is_valid
+            fits = Draft202012Validator(self.action.with_definitions(fields[name])).is_valid
             if legal := list(filter(fits, legal)):
                 return fields | {name: {"enum": legal}}
         return fields
@@ -162,10 +168,12 @@ class WrittenAction:
             schema = {"type": "object", "properties": fields, "required": action.main, "additionalProperties": False}
         else:
             schema = {"type": "object"} | ({"anyOf": action.variants} if action.variants else {})
-        return _untitled(self._with_definitions(schema))
+        return _untitled(self.action.with_definitions(schema))
 
-    def _with_definitions(self, schema: Schema) -> Schema:
-        return schema | ({"$defs": self.action.root["$defs"]} if "$defs" in self.action.root else {})
+
+def _problem(value: Any, schema: Schema) -> str:
+    error = best_match(Draft202012Validator(schema).iter_errors(value))
+    return f"{error.message}." if error else ""
 
 
 def _is_tool_call(schema: Schema) -> bool:

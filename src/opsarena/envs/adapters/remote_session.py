@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import requests
 from openenv.core.client_types import StepResult
@@ -19,7 +19,7 @@ from opsarena.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-Result = StepResult[dict[str, Any]]
+Result: TypeAlias = StepResult[dict[str, Any]]
 
 TRIES_FOR_A_SESSION, PAUSE = 10, 0.2  # a server takes a moment to free one that has just been closed
 

@@ -11,6 +11,7 @@ from opsarena.envs.adapters.remote_actions import ActionFields, WrittenAction
 from opsarena.envs.adapters.remote_messages import Narrator, joined
 from opsarena.envs.adapters.remote_session import Refused, Result, Session, served_schema, warn_of_seeds, warn_once
 from opsarena.envs.adapters.schema import resolved
+from opsarena.envs.adapters.text_actions import ARRAYS_ONLY
 from opsarena.envs.settings import RemoteSettings
 from opsarena.envs.text.episode import Outcome, TextEnv
 from opsarena.envs.text.types import Message, Reply, Tool, Turn
@@ -40,15 +41,16 @@ def with_choice_words(settings: RemoteSettings) -> RemoteSettings:
 def with_strings_written(settings: RemoteSettings) -> RemoteSettings:
     """For a new run of a language model, which can write the optional strings that arrays would send empty."""
     left_empty = ActionFields(served_schema(settings, "action"), settings).left_empty
-    return replace(settings, as_text=True) if left_empty and not settings.wrappers else settings
+    return replace(settings, as_text=True) if left_empty and not _key_for_arrays(settings) else settings
 
 
 class RemoteTextEnv(TextEnv):
     remote = True
 
     def __init__(self, settings: RemoteSettings) -> None:
-        if settings.wrappers:
-            raise UsageError(f"env.wrappers need a Gymnasium environment, and {settings.url} is played as text.")
+        if key := _key_for_arrays(settings):
+            advice = "Use env.max_turns." if key == "max_episode_steps" else "Leave it out."
+            raise UsageError(f"env.{key} does not apply to {settings.url}, which is played as text. {advice}")
         self.settings = settings
         action = ActionFields(served_schema(settings, "action"), settings)
         if action.takes_tools and (settings.choices or settings.fixed):
@@ -62,7 +64,6 @@ class RemoteTextEnv(TextEnv):
         if not self._checked:
             self._check(seed)
         self._narrator, self._rejections = Narrator(self.settings), 0
-        self._origin = f"{self.settings.url}, seed {seed}"
         self._tools = [] if self._written else list(map(_as_tool, self._session.tools()))
         opening = self._narrator.messages(self._observation)
         if self._written and self._written.instruction:
@@ -151,7 +152,7 @@ class RemoteTextEnv(TextEnv):
 
     def _turns(self) -> dict[int, Turn]:
         constraint = self._written.constraint(self._observation) if self._written else None
-        return {0: Turn(tuple(self._messages), self._tools, constraint, self._origin)}
+        return {0: Turn(tuple(self._messages), self._tools, constraint)}
 
     def _check(self, seed: int) -> None:
         """Once for each session: that the seed names the episode, and that `env.observed` names fields."""
@@ -164,6 +165,12 @@ class RemoteTextEnv(TextEnv):
             for name in set(self.settings.observed) - known.keys():
                 raise unknown("field in env.observed", name, known)
         self._checked = True
+
+
+def _key_for_arrays(settings: RemoteSettings) -> str | None:
+    """The first that the user has set, of the keys that a conversation has no use for."""
+    keys, defaults = (*ARRAYS_ONLY, "wrappers", "max_episode_steps"), RemoteSettings(url=settings.url)
+    return next((key for key in keys if getattr(settings, key) != getattr(defaults, key)), None)
 
 
 def _as_tool(tool: Mapping[str, Any]) -> Tool:
