@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -21,6 +21,9 @@ LONGEST_CELL = 2**24  # characters
 Rows = Iterator[tuple[int, dict[str, Any]]]
 """Each row's line number, and its values by column."""
 
+Check = Callable[[int, list[str]], None]
+"""Given a line number and the columns named there, it raises if they will not do."""
+
 
 def key(name: str) -> str:
     """Names that differ only in case or padding are the same name."""
@@ -32,7 +35,15 @@ def problem(line: int, message: str) -> UsageError:
     return UsageError(f"line {line}: {message}")
 
 
-def json_rows(text: str) -> Rows:
+def require_distinct(line: int, columns: list[str]) -> None:
+    seen = set()
+    for name in filter(None, map(key, columns)):
+        if name in seen:
+            raise problem(line, f"'{name}' is there twice.")
+        seen.add(name)
+
+
+def json_rows(text: str, check: Check = require_distinct) -> Rows:
     for number, line in enumerate(io.StringIO(text), 1):
         if not line.strip():
             continue
@@ -43,14 +54,14 @@ def json_rows(text: str) -> Rows:
             raise problem(number, f"not JSON ({cause}). Write one object on each line.") from error
         if not isinstance(row, dict):
             raise problem(number, 'expected an object, such as {"column": "value"}.')
-        _require_distinct(number, list(row))
+        check(number, list(row))
         yield number, row
 
 
-def table_rows(text: str, expected: Sequence[str], tabs: bool = False) -> Rows:
+def table_rows(text: str, expected: Sequence[str], tabs: bool = False, check: Check = require_distinct) -> Rows:
     """The header has the first of the `expected` columns, and may have the others. Titles may come before it.
 
-    `tabs` says what separates cells if the header has just one.
+    `tabs` says that tabs separate the cells, for a header that has only one and so cannot show it.
     """
     lines = io.StringIO(text).readlines()
     start, separator = _find_header(lines, list(map(key, expected)), "\t" * tabs + SEPARATORS)
@@ -59,7 +70,7 @@ def table_rows(text: str, expected: Sequence[str], tabs: bool = False) -> Rows:
     number = start + 1
     try:
         columns = [name.strip() for name in next(reader)]
-        _require_distinct(number, columns)
+        check(number, columns)
         header, number = list(map(key, columns)), start + reader.line_num + 1
         for cells in reader:
             if any(cell.strip() for cell in cells[len(columns) :]):
@@ -84,6 +95,7 @@ def _find_header(lines: list[str], expected: list[str], separators: str) -> tupl
         for separator in separators:
             names = cells(index, separator)
             count = len(set(names) & set(expected))
+            # Under a line of its own width, a lone match is a value in some other table.
             in_a_table = count == 1 and index > 0 and len(cells(index - 1, separator)) == len(names) > 1
             if expected[0] in names and not in_a_table:
                 named[index, separator] = count
@@ -91,11 +103,3 @@ def _find_header(lines: list[str], expected: list[str], separators: str) -> tupl
         line, found = (filled[0] + 1, repr(lines[filled[0]].strip()[:200])) if filled else (1, "nothing")
         raise problem(line, f"expected a header with a column named '{expected[0]}', and found {found}.")
     return max(named, key=named.__getitem__)
-
-
-def _require_distinct(line: int, columns: list[str]) -> None:
-    seen = set()
-    for name in filter(None, map(key, columns)):
-        if name in seen:
-            raise problem(line, f"'{name}' is there twice.")
-        seen.add(name)

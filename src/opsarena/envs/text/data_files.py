@@ -1,7 +1,7 @@
 """The records of `env.data`, as they are stored.
 
 `datasets` reads Parquet, Arrow and the Hub, and says which of a folder's files belong to which split. CSV and JSON
-files go to `opsarena.tables`, since `datasets` would guess their types, and turn an answer of 007 into 7.
+files go to `opsarena.tables`, since `datasets` guesses their types: 007 becomes 7, and "2024-01-01" a datetime.
 """
 
 import glob
@@ -33,6 +33,8 @@ def read_records(data: str, subset: str | None, expected: Sequence[str]) -> Iter
     if path.is_dir():
         return _folder(path, subset, expected)
     if path.is_file():
+        if subset:
+            raise UsageError(f"env.subset is for a dataset that has several, and {data} is a single file.")
         if path.suffix.lower() in TEXT_FILES:
             return _text_file(path, path.name, None, expected)
         if path.suffix.lower() in ARROW_FILES:
@@ -94,7 +96,8 @@ def _loaded(label: str, path: str, **options: Any) -> Iterator[Record]:
     try:
         loaded = datasets.load_from_disk(path) if saved else datasets.load_dataset(path, **options)
     except Exception as error:  # each of its formats and sources has exceptions of its own
-        raise UsageError(f"Cannot load {label}: {error.__cause__ or error}") from error
+        hub = " from the Hub, and there is no such folder here" * (label == path and not Path(path).exists())
+        raise UsageError(f"Cannot load {label}{hub}: {error.__cause__ or error}") from error
     parts = {str(name): part for name, part in loaded.items()} if isinstance(loaded, dict) else {"train": loaded}
     if len(parts) > 1 and (others := [name for name in parts if key(name) not in SPLITS]):
         raise UsageError(f"{label} has a split named '{others[0]}'. Splits must be train, validation and test.")

@@ -77,7 +77,7 @@ class Call:
 
 class Reward(ABC):
     name: str
-    warns_of_none = True
+    _warned = False
 
     @abstractmethod
     def __call__(self, call: Call) -> Any:
@@ -85,6 +85,11 @@ class Reward(ABC):
 
     def check(self, data: Dataset) -> None:  # noqa: B027
         """Refuse data that lacks what this reward reads."""
+
+    def _ungraded(self, row: Row, cause: str) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning("The reward %s cannot grade %s: %s. Any such reply earns 0.", self.name, row.origin, cause)
 
 
 class Verifier(Reward):
@@ -96,7 +101,10 @@ class Verifier(Reward):
         )
 
     def __call__(self, call: Call) -> list[bool | None]:
-        return [self._test(attempt.row)(attempt.answer) for attempt in call.attempts]
+        verdicts = [self._test(attempt.row)(attempt.answer) for attempt in call.attempts]
+        if None in verdicts:
+            self._ungraded(call.attempts[verdicts.index(None)].row, "its answer cannot be parsed")
+        return verdicts
 
     def check(self, data: Dataset) -> None:
         if self._shared is None and key(self._column) not in map(key, data.columns):
@@ -158,17 +166,16 @@ class ModelJudge(Reward):
         try:
             return self._endpoint.ask_for(Verdict, role, json.dumps(request, ensure_ascii=False)).score / 10
         except Failure as failure:
-            if failure.reply is None:
+            if failure.reply is None and failure.kind not in ("cut off", "empty reply"):
                 raise UsageError(
                     f"The reward judge got no verdict on {row.origin} from {self._settings.url}: {failure.kind}."
                 ) from failure
+            self._ungraded(row, f"the judge's verdict is unusable ({failure.kind})")
             return None
 
 
 class Function(Reward):
     """The user's own, called as TRL's `GRPOTrainer` calls it."""
-
-    warns_of_none = False  # it means that the reward does not apply to the row
 
     def __init__(self, reference: str, data: Dataset, conversational: bool) -> None:
         self.name, self._function = reference.partition(":")[2], user_object(reference)
@@ -291,9 +298,6 @@ def _values(reward: Reward, call: Call) -> list[float]:
 
 def _number(reward: Reward, value: Any, row: Row) -> float:
     if value is None:
-        if reward.warns_of_none:
-            reward.warns_of_none = False
-            log.warning("The reward %s could not grade a reply to %s. Any such reply earns 0.", reward.name, row.origin)
         return 0.0
     if not (hasattr(value, "__float__") and np.ndim(value) == 0 and abs(value) <= np.finfo(np.float32).max):
         raise UsageError(

@@ -66,3 +66,5 @@ class GameSettings(TextSettings):
     name: Annotated[str, one_of("textarena", "gem", "reasoning_gym")]
     id: str
     kwargs: dict[str, Any] = field(default_factory=dict)
+    opponent: str | None = None  # TextArena's other players: "random", or module:function; None is self-play
+    listed_moves_only: bool = False  # confine replies to the moves that a TextArena game lists

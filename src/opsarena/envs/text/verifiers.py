@@ -14,7 +14,17 @@ Test = Callable[[str], bool | None]
 
 # A hyphen that follows a word or a bracket is a dash or a subtraction, and not a sign.
 NUMBER = re.compile(r"(?:(?<![\w)])-[$€£]?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
-DECIMAL_COMMA = re.compile(r"-?(?:0,\d+|[\d.]+,(?:\d{1,2}|\d{4,}))")
+NOT_PLAIN = re.compile(
+    r"""[-$€£\s]*(?:
+        0,\d+ | [\d.]+,(?:\d{1,2}|\d{4,}) | \d+\.[\d.]+,\d+  # a decimal comma
+        | \d{1,3}(?:[\s'\u2019]\d{3})+(?:[.,]\d+)? | \d{1,3}(?:\.\d{3}){2,}  # thousands, grouped in another way
+        | [\d.,]+[eE][-+]?\d+ | \d+/\d+ | \([\d.,]+\) | [\d.,]+-  # an exponent, a fraction, an accountant's negative
+    )[%$€£\s]*""",
+    re.VERBOSE,
+)
+PROSE_OR_DELIMITED = re.compile(
+    r"(?<![\\{a-z])(?:[a-z]{3,}[\s:]|[a-z]{2} [a-z]{2})|\n|\$|\\boxed|\\[(\[]", re.IGNORECASE
+)
 FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
@@ -23,12 +33,8 @@ def exact_match(expected: str) -> Test:
 
 
 def last_number(expected: str) -> Test:
-    if DECIMAL_COMMA.fullmatch(expected):
-        raise ValueError(f"{expected!r} may be one number or two. Write decimals with a point")
-    if re.fullmatch(
-        r"-?[\d.]+(?:[eE][-+]?|/)\d+|-?\d{1,3}(?:[ .'\u00a0\u202f]\d{3}){2,}|-?\d{1,3}(?:\s\d{3})", expected
-    ):
-        raise ValueError(f"{expected!r} is not a plain decimal number. Write it as one, or use the math reward")
+    if NOT_PLAIN.fullmatch(expected):
+        raise ValueError(f"{expected!r} is not a plain number. Write it as digits with a decimal point")
     if (number := last_number_in(expected)) is None:
         raise ValueError(f"there is no number in {expected!r:.80}")
     return lambda answer: last_number_in(answer) == number
@@ -43,10 +49,7 @@ def math(expected: str) -> Test:
     def test(answer: str) -> bool | None:
         from math_verify import verify
 
-        # Bare LaTeX is read only between delimiters.
-        gold = _parsed(
-            expected if re.search(r"\$|\\boxed|\\[(\[]|[a-zA-Z]{2} [a-zA-Z]{2}|\n", expected) else f"${expected}$"
-        )
+        gold = _parsed(expected)
         return bool(verify(gold, _parsed(answer), timeout_seconds=_math_seconds())) if gold else None
 
     return test
@@ -56,7 +59,8 @@ def math(expected: str) -> Test:
 def _parsed(text: str) -> list[Any]:
     from math_verify import parse
 
-    return parse(text, parsing_timeout=_math_seconds())  # type: ignore[arg-type]
+    latex = text if PROSE_OR_DELIMITED.search(text) else f"${text.rstrip('.')}$"  # bare LaTeX needs delimiters
+    return parse(latex, parsing_timeout=_math_seconds())
 
 
 def _math_seconds() -> int | None:
