@@ -1,14 +1,22 @@
+import json
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
+from opsarena.apps.web import create_app
 from opsarena.apps.web.game import Game
+from opsarena.apps.web.jobs import Jobs
 from opsarena.apps.web.work_tab import _numbers
+from opsarena.cli.app import offers
+from opsarena.cli.composing import choices_of, composed
+from opsarena.cli.options import environment
 from opsarena.envs.registry import SIMULATORS, simulator_class
 from opsarena.errors import UsageError
 from opsarena.training.config import parse_env
 from support.markup import Page
 from support.runs import toy, train
+from support.scoreboard import write_sums
 
 
 @pytest.mark.parametrize("name", SIMULATORS)
@@ -43,3 +51,20 @@ def test_only_numbers_reach_a_command_line():
     ]
     with pytest.raises(UsageError, match="Seed"):
         _numbers({"seed": "${oc.env:HOME}"})
+
+
+def test_a_text_task_is_offered_for_training_with_its_own_runs_and_not_for_play():
+    for name in ("sums", "others"):
+        Path(name, "policy").mkdir(parents=True)
+        env = asdict(environment(write_sums(f"{name}.jsonl").split()))
+        Path(name, "config.yaml").write_text(json.dumps({"format": 1, "env": env}))
+    offered = offers(write_sums().split())
+    app = create_app(offered, choices_of("model"), Jobs(Path.cwd()), live=[])
+    menus = {
+        block.label: [name for name, _ in block.choices] for block in app.blocks.values() if hasattr(block, "choices")
+    }
+    assert menus["Environment"] == list(SIMULATORS) and menus["Environment to work on"] == ["prompts", *SIMULATORS]
+    [choose] = [event.fn for event in app.fns.values() if event.fn and event.fn.__qualname__ == "WorkTab.choose"]
+    _, runs, _, _, algo, [model] = choose("prompts")
+    assert runs["choices"] == ["sums"]
+    assert composed([f"algo={algo}", f"model={model}"])["model"]["kind"] == "language"

@@ -1,9 +1,12 @@
+import inspect
+import re
+
 import pytest
 
 from opsarena.errors import UsageError
 from opsarena.evaluation.settings import EvalSettings
 from opsarena.training.config import parse_env
-from opsarena.training.trust import require_trust
+from opsarena.training.trust import RUNS_REPLIES, require_trust
 
 PROMPTS = {"name": "prompts", "data": "a.jsonl", "rewards": ["exact_match"]}
 SERVER = {"url": "http://127.0.0.1:1/v1", "model": "m"}
@@ -29,6 +32,7 @@ SERVER = {"url": "http://127.0.0.1:1/v1", "model": "m"}
         ({"name": "gem", "id": "game:GuessTheNumber-v0"}, {}, "", []),
         ({"name": "gem", "id": "code:Taco8k"}, {}, "", ["env.id"]),
         ({"name": "reasoning_gym", "id": "chain_sum"}, {}, "", []),
+        ({"name": "reasoning_gym", "id": "countdown"}, {}, "", ["env.id"]),
     ],
 )
 def test_each_key_that_names_code_or_a_server_must_be_given_again(env, evaluation, teacher, keys):
@@ -43,3 +47,11 @@ def test_each_key_that_names_code_or_a_server_must_be_given_again(env, evaluatio
 def test_a_name_with_a_dot_does_not_pass_for_part_of_another():
     with pytest.raises(UsageError, match="planted"):
         require_trust(parse_env(PROMPTS), EvalSettings(baselines={"mine.too": "planted:rule"}), ["eval.baselines.mine"])
+
+
+def test_the_reasoning_gym_tasks_that_run_a_reply_are_all_listed():
+    from reasoning_gym.factory import DATASETS
+
+    runs_it = re.compile(r"\b(eval|exec|parse_expr|sympify)\(answer")
+    found = {name for name, (task, _) in DATASETS.items() if runs_it.search(inspect.getsource(task.score_answer))}
+    assert found == set(RUNS_REPLIES) - {"composite"}  # which can hold any of the others

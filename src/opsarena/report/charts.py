@@ -38,7 +38,8 @@ def training_charts(series: Series) -> dict[str, Chart | None]:
 
 
 def validation_chart(series: Series) -> Chart | None:
-    measure = "score" if "validation/score" in series else "return"
+    scored = series.get("validation/score", {})
+    measure = "score" if scored and scored.keys() >= series.get("validation/return", {}).keys() else "return"
     if not (points := series.get(f"validation/{measure}")):
         return None
     traces = [_line("trained", points, COLOURS[0]) | {"mode": "lines+markers"}]

@@ -137,8 +137,8 @@ def run_test(comparison: Comparison, out: RunFolder, tracker: Tracker, device: t
     if samples:
         (out.path / "samples.txt").write_text(samples, encoding="utf-8")
     draw_comparison(out.path / "comparison.png", {f"{result['env']}: test {result['measure']}": headline(result)})
-    title, series = run_label(config) if config else result["env"], read_series(subject.metrics) if subject else {}
-    write_run_report(out.report, title, result, series, replay, conversations)
+    series = read_series(subject.metrics) if subject else {}
+    write_run_report(out.report, _title(config, env_label(comparison.env)), result, series, replay, conversations)
     tracker.upload(*out.findings, out.metrics)
     return result
 
@@ -149,6 +149,12 @@ def _test_saved(judge: Judge, name: str, saved: Path | SB3Zip, replay: bool) -> 
         return judge.test(name, saved.player), judge.replay(saved.player(judge.settings.mode)) if replay else None
     policy = judge.load(saved)
     return judge.test(name, partial(as_player, policy)), judge.replay(policy) if replay else None
+
+
+def _title(config: RunConfig | None, tested_on: str) -> str:
+    if config is None:
+        return tested_on
+    return run_label(config) + f", tested on {tested_on}" * (tested_on != env_label(config.env))
 
 
 def _shown(played: Collection[str], endpoints: Collection[str]) -> list[str]:

@@ -12,7 +12,20 @@ from opsarena.evaluation.settings import EvalSettings
 
 _PETTINGZOO_GAME = re.compile(r"pettingzoo\.(classic|butterfly|sisl|atari)\.\w+_v\d+")
 _GYMNASIUM_WRAPPER = re.compile(r"gymnasium\.wrappers:(?!Record)[A-Z]\w+")  # the recorders write files
-_GEM_GAME = re.compile(r"(game|rg):[\w-]+")  # GEM's other tasks fetch data, and some run what the model writes
+_GEM_GAME = re.compile(r"game:[\w-]+")  # GEM's other tasks fetch data, or run what the model writes
+# reasoning-gym's scorers for these pass a reply to `eval` or to SymPy's parser, and a run can dictate its replies.
+RUNS_REPLIES = (
+    "binary_matrix",
+    "composite",
+    "countdown",
+    "intermediate_integration",
+    "n_queens",
+    "polynomial_multiplication",
+    "puzzle24",
+    "simple_integration",
+    "spiral_matrix",
+    "string_insertion",
+)
 
 Named = Iterator[tuple[tuple[str, ...], Any]]  # a key, in its parts, and its value
 
@@ -44,7 +57,7 @@ def _named_by_env(env: EnvSettings) -> Named:
         yield ("opponent",), opponent
     if isinstance(env, RemoteSettings):
         yield ("url",), env.url  # its id is a mere label
-    elif isinstance(env, ForeignSettings | GameSettings) and _imports(env.name, env.id):
+    elif isinstance(env, ForeignSettings | GameSettings) and _runs_code(env.name, env.id):
         yield ("id",), env.id
     if isinstance(env, ForeignSettings):
         names = [str(name) for entry in env.wrappers for name in (entry if isinstance(entry, dict) else [entry])]
@@ -61,9 +74,11 @@ def _named_by_env(env: EnvSettings) -> Named:
             yield from _named_by_endpoint(env.judge, "judge")
 
 
-def _imports(kind: str, env_id: str) -> bool:
+def _runs_code(kind: str, env_id: str) -> bool:
     if kind == "pettingzoo":
         return not _PETTINGZOO_GAME.fullmatch(env_id)
+    if kind == "reasoning_gym":
+        return env_id in RUNS_REPLIES
     return not _GEM_GAME.fullmatch(env_id) if kind == "gem" else ":" in env_id
 
 

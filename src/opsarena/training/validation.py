@@ -1,5 +1,6 @@
 """Periodic validation, which draws the learning curve and chooses `best/`."""
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,8 @@ from opsarena.evaluation.results import known_means, measure_of
 from opsarena.evaluation.statistics import interval
 from opsarena.policies.base import Policy
 from opsarena.training.judge import Judge
+
+log = logging.getLogger(__name__)
 
 DEFAULT_VALIDATIONS = 10
 
@@ -41,15 +44,17 @@ class Validation:
 
     def run(self, policy: Policy, progress: Progress) -> Metrics:
         episodes = self.judge.play_policy(policy)
-        if not self.curve:  # a text task may have no baseline to tell by
-            self.measure = measure_of(episodes, *self._played.values())
+        if self.measure == "score" and measure_of(episodes) != "score":
+            if self.curve:
+                log.warning("An episode had no score. The learning curve and best/ start again, and go by return.")
+            self.measure, self.curve, self.best = "return", [], [-math.inf, -math.inf]
         point = interval(episodes[self.measure])
         self.curve.append({"env_steps": progress.env_steps, "share": progress.share, **point})  # type: ignore[dict-item]
         rank = [-_total_excess(episodes, progress.cost_limits), point["mean"]]  # meeting the limits comes first
         if rank > self.best:
             self.best = rank
             self.keep_best()
-        shown = {name: column for name, column in episodes.items() if name in ("return", "score") or "/" in name}
+        shown = {name: column for name, column in episodes.items() if name in ("return", self.measure) or "/" in name}
         metrics = known_means(shown) | {"low": point["low"], "high": point["high"]}
         metrics |= {f"baselines/{name}": level for name, level in self.baselines.items()}
         return {f"validation/{name}": value for name, value in metrics.items()}

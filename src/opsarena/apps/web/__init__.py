@@ -15,7 +15,9 @@ def create_app(offers: Mapping[str, Offer], models: Sequence[str], jobs: Jobs, l
     """`live` holds the words for `opsarena-live` that name an endpoint, if there is one. Visitors cannot set them."""
     with gr.Blocks(title="opsarena", analytics_enabled=False) as app:
         with gr.Tab("Play"):
-            PlayTab(app, offers, jobs.root)
+            if any(offer.takes_text for offer in offers.values()):
+                gr.Markdown("A text task cannot be played here. Train on it, and its report shows the conversations.")
+            PlayTab(app, {name: offer for name, offer in offers.items() if not offer.takes_text}, jobs.root)
         with gr.Tab("Train and evaluate"):
             WorkTab(app, offers, models, jobs, live)
     return app

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opsarena.envs.baselines import baselines_of
-from opsarena.envs.factory import make_env, make_text_view
+from opsarena.envs.factory import make_array_env, make_text_view
 from opsarena.envs.settings import EnvSettings
 from opsarena.envs.simulator import Simulator
 from opsarena.errors import UsageError, unknown
@@ -30,7 +30,7 @@ class Blank(NamedTuple):
 class Game:
     def __init__(self, settings: EnvSettings, policy: str | Path, seed: int, task_text: str = "") -> None:
         """`policy` is a baseline's name or a policy's folder."""
-        self.env: Any = make_env(settings, 1)
+        self.env: Any = make_array_env(settings, 1)
         self.simulator = settings.name if isinstance(self.env, Simulator) else None
         if task_text.strip() and hasattr(self.env, "pose"):
             self.env.pose(task_text)

@@ -3,16 +3,20 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from html import escape
 from pathlib import Path
 
 import gradio as gr
 
+from opsarena.envs.factory import takes_text
 from opsarena.envs.registry import simulator_class
 from opsarena.envs.settings import EnvSettings, SimulatorSettings
 from opsarena.errors import UsageError
 from opsarena.training.config import parse_env, read_config
 from opsarena.training.folder import RunFolder
+
+NAMING_KEYS = ("name", "id", "data")  # of the settings, which tell one environment from another
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,10 @@ class Offer:
 
     settings: EnvSettings
     words: tuple[str, ...]
+
+    @cached_property
+    def takes_text(self) -> bool:
+        return takes_text(self.settings)
 
     @property
     def tasks(self) -> list[str]:
@@ -37,7 +45,7 @@ class Offer:
         for config in sorted([*root.glob("*/config.yaml"), *root.glob("*/*/config.yaml")], reverse=True):
             with suppress(UsageError, KeyError, TypeError):  # whatever else is there is not a run
                 env = parse_env(read_config(config)["env"])
-                alike = all(getattr(env, key, None) == getattr(self.settings, key, None) for key in ("name", "id"))
+                alike = all(getattr(env, key, None) == getattr(self.settings, key, None) for key in NAMING_KEYS)
                 if alike and RunFolder(config.parent).final.is_dir():
                     names.append(config.parent.relative_to(root).as_posix())
         return names

@@ -22,6 +22,7 @@ KNOBS = {
     "eval.episodes": "Test episodes",
 }
 SECONDS_BETWEEN_LOOKS = 2.0
+TEXT_ALGORITHM, TEXT_MODEL = "grpo", "smollm2_135m"  # chosen along with a text task, which a network cannot learn
 
 
 class WorkTab:
@@ -47,7 +48,7 @@ class WorkTab:
         output = gr.Code(label="Output", interactive=False, max_lines=20, show_line_numbers=False, elem_id="output")
         report, seen = gr.HTML(elem_id="report"), gr.State(None)
 
-        gr.on([app.load, env.change], self.choose, env, [task, runs, text, ask])
+        gr.on([app.load, env.change], self.choose, env, [task, runs, text, ask, algo, chosen])
         runs.focus(lambda name: gr.update(choices=offers[name].runs(jobs.root)), env, runs, show_progress="hidden")
         train.click(self.train, [env, task, algo, chosen, *knobs])
         evaluate.click(self.evaluate, [env, task, runs, knobs[-1]])
@@ -60,7 +61,8 @@ class WorkTab:
         offer = self.offers[name]
         live = bool(self.live) and offer.settings.name == "delegation"
         runs = gr.update(choices=offer.runs(self.jobs.root), value=[])
-        return offer.task_choices(), runs, gr.update(visible=live), gr.update(visible=live)
+        learner = (TEXT_ALGORITHM, [TEXT_MODEL]) if offer.takes_text else (gr.skip(), gr.skip())
+        return offer.task_choices(), runs, gr.update(visible=live), gr.update(visible=live), *learner
 
     def train(self, name: str, task: str, algo: str, models: list[str], *values: str) -> None:
         with shown_errors():
