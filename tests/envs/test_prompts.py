@@ -6,11 +6,11 @@ import pytest
 
 from opsarena.envs.seeds import TEST, VALIDATION
 from opsarena.envs.text.constraints import obeys, reply_constraint
-from opsarena.envs.text.prompts import label, with_paths_anchored
+from opsarena.envs.text.prompts import PromptsBatch, label, with_paths_anchored
 from opsarena.envs.text.settings import PromptsSettings
 from opsarena.envs.text.types import Choices, JsonSchema, Regex, Reply
 from opsarena.errors import UsageError
-from support.prompts import SUMS, alike, grades, prompts_batch, say, turn
+from support.prompts import SUMS, alike, grades, named, prompts_batch, say, turn
 
 
 def play(batch, player):
@@ -56,6 +56,22 @@ def test_held_out_counts_the_rows_that_training_never_meets():
         assert len(origins) == batch.held_out(stream) and not origins & seen
         seen |= origins
     assert len(seen) == len(SUMS)
+
+
+def test_batches_share_their_checks_until_a_reward_is_redefined():
+    def fixed_at(value):
+        def fixed(completions):
+            return [value] * len(completions)
+
+        return fixed
+
+    task = prompts_batch(rewards=[fixed_at(1)]).task
+    settings = PromptsSettings(data="data.jsonl", rewards=["mine:fixed"])
+    assert PromptsBatch(settings, 5).task is task
+    named(fixed_at(2))
+    batch = PromptsBatch(settings, 1)
+    batch.reset(np.array([0]))
+    assert say(batch, "a").rewards.item() == 2
 
 
 def test_resuming_on_changed_data_is_refused():

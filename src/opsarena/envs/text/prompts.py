@@ -20,6 +20,7 @@ from opsarena.envs.text.types import Choices, Message, Replies, Reply, TextRule,
 from opsarena.envs.text.verifiers import last_number_in
 from opsarena.errors import UsageError
 from opsarena.files import anchored
+from opsarena.imports import user_object
 from opsarena.types import Floats, Ints, Step
 
 TURNS_WITH_TOOLS = 8  # unless env.max_turns says otherwise
@@ -91,9 +92,14 @@ class PromptsTask:
         return self.rubric.offline()(attempts, TrainerState())[0]
 
 
+def _shared_task(settings: PromptsSettings) -> PromptsTask:
+    """A run's batches share one, so that its checks and warnings happen once. A notebook may redefine a function."""
+    functions = tuple(id(user_object(name)) for name in [*settings.rewards, *settings.tools] if ":" in name)
+    return _cached_task(json.dumps(asdict(with_paths_anchored(settings))), load_dataset(settings), functions)
+
+
 @lru_cache(maxsize=2)
-def _task(settings: str, data: Dataset) -> PromptsTask:
-    """A run's batches share one, so that its checks and warnings happen once. `settings` is JSON, to be hashable."""
+def _cached_task(settings: str, data: Dataset, functions: object) -> PromptsTask:
     return PromptsTask(PromptsSettings(**json.loads(settings)), data)
 
 
@@ -112,7 +118,7 @@ class Episode:
 class PromptsBatch(TextBatch):
     def __init__(self, settings: PromptsSettings, size: int) -> None:
         super().__init__(("agent",), size)
-        self.task = _task(json.dumps(asdict(with_paths_anchored(settings))), load_dataset(settings))
+        self.task = _shared_task(settings)
         self.reward_parts = self.task.rubric.names
         self.trainer_state = TrainerState()  # forks share it
         self._episodes = [Episode(0, grade={})] * size
@@ -154,7 +160,7 @@ class PromptsBatch(TextBatch):
         episodes = list(self._episodes)  # nothing changes if a reward fails
         done, illegal = np.zeros(self.size, dtype=np.bool_), np.zeros((self.size, 1), dtype=np.bool_)
         calling = []
-        for row in np.flatnonzero(self.observe().active):
+        for row in np.flatnonzero(self.observe().active).tolist():
             episode, reply = episodes[row], replies[row, 0]
             if self._is_last(episode) or (not reply.tool_calls and obeys(reply.answer, self.task.constraint)):
                 episodes[row], done[row] = _replied(episode, reply), True
