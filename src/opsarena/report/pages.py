@@ -14,7 +14,7 @@ from opsarena.files import replacing
 from opsarena.report import charts
 from opsarena.report.conversations import Problem
 from opsarena.report.replay import Replay
-from opsarena.report.table import notes_on, spread, text_columns
+from opsarena.report.table import measures_in, notes_on, spread, text_columns
 
 
 @cache
@@ -27,7 +27,8 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"spread": spread, "figure": "{:.3g}".format, "text_columns": text_columns, "notes": notes_on}
+    templates.filters |= {"spread": spread, "figure": "{:.3g}".format}
+    templates.filters |= {"measures": measures_in, "text_columns": text_columns, "notes": notes_on}
     return templates
 
 

@@ -11,7 +11,7 @@ from opsarena.evaluation.statistics import Interval
 def comparison_table(result: Result) -> Table:
     policies, versus, limits = result["policies"], result.get("versus", {}), result.get("cost_limits", {})
     first = next(iter(policies.values()))
-    measures = [measure for measure in ("return", "score") if measure in first]
+    measures = measures_in(result)
     illegal = any(policy["illegal_rate"] for policy in policies.values())
 
     about = f"{result['env']}: {result['episodes']} paired test episodes, {result['mode']}, 95% intervals"
@@ -35,6 +35,12 @@ def comparison_table(result: Result) -> Table:
             cells.append(Text(f"{spent['mean']:.3f}" + " over" * over, style="red" if over else ""))
         table.add_row(*cells, style="bold" if name == "trained" else None)
     return table
+
+
+def measures_in(result: Result) -> list[str]:
+    """The return is left out where it only repeats the score."""
+    differ = any(policy["return"] != policy[result["measure"]] for policy in result["policies"].values())
+    return [*["return"] * differ, result["measure"]]
 
 
 def text_columns(result: Result) -> dict[str, dict[str, str]]:
