@@ -105,6 +105,10 @@ def with_files_read(settings: EnvSettings) -> EnvSettings:
         from opsarena.envs.text.prompts import with_paths_anchored
 
         return with_paths_anchored(settings)
+    if not isinstance(settings, SimulatorSettings) and settings.reply.json_schema is not None:
+        from opsarena.envs.text.constraints import schema_read
+
+        settings = replace(settings, reply=replace(settings.reply, json_schema=schema_read(settings.reply.json_schema)))
     if isinstance(settings, GameSettings):
         return settings
     if isinstance(settings, ForeignSettings):

@@ -10,6 +10,8 @@ from opsarena.envs.settings import ForeignSettings
 from opsarena.envs.text.episode import TextEnv
 from opsarena.errors import UsageError
 
+ARRAYS_ONLY = ("noop_action", "workers", "vectorised", "text", "text_file", "parser")
+
 
 def has_text_actions(settings: ForeignSettings) -> bool:
     if settings.name == "gym":
@@ -29,6 +31,9 @@ def has_text_actions(settings: ForeignSettings) -> bool:
 
 
 def open_text_env(settings: ForeignSettings) -> TextEnv:
+    for key in ARRAYS_ONLY:
+        if getattr(settings, key) != getattr(ForeignSettings(id=settings.id), key):
+            raise UsageError(f"env.{key} does not apply to {settings.id}, whose actions are Text. Leave it out.")
     if settings.name == "gym":
         from opsarena.envs.adapters.gym_text import GymTextEnv
 

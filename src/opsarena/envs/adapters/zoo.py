@@ -37,6 +37,21 @@ def make_zoo(settings: ForeignSettings) -> Any:
     return wrapped(env, settings)
 
 
+def team_costs(infos: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """The sum of the agents' costs."""
+    costs: dict[str, float] = {}
+    for info in infos:
+        for name, cost in costs_in(info).items():
+            costs[name] = costs.get(name, 0.0) + cost
+    return costs
+
+
+def team_score(infos: Sequence[Mapping[str, Any]]) -> float | None:
+    """The mean of the agents' scores."""
+    scores = [info["score"] for info in infos if "score" in info]
+    return float(np.mean(scores)) if scores else None
+
+
 class ZooGame:
     """Remembers each agent's last observation, which stands while it waits and after it has left."""
 
@@ -73,12 +88,7 @@ class ZooGame:
         self._masks[index] = spaces.mask(index, spaces.offered_mask(index, observation, info))
 
     def _outcome(self, acting: list[Any], rewards: Mapping[Any, float], infos: list[Mapping[str, Any]]) -> Outcome:
-        """The team's cost is the sum of its agents', and its score their mean."""
-        costs: dict[str, float] = {}
-        for info in infos:
-            for name, cost in costs_in(info).items():
-                costs[name] = costs.get(name, 0.0) + cost
-        scores = [info["score"] for info in infos if "score" in info]
+        score = team_score(infos)
         self.running = bool(acting)
         return (
             list(self._features),
@@ -86,8 +96,8 @@ class ZooGame:
             [name in acting for name in self.agents],
             [float(rewards.get(name, 0.0)) for name in self.agents],
             list(self._truncated),
-            float(np.mean(scores)) if scores else np.nan,
-            costs,
+            np.nan if score is None else score,
+            team_costs(infos),
             list(self._texts) if self.spaces.texts else None,
         )
 

@@ -18,6 +18,7 @@ class Outcome:
     cut_short: bool = False  # it ended at a limit, and not of itself
     illegal: frozenset[int] = frozenset()  # whose replies the environment could not use
     score: float | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)  # such as `solved`; an episode keeps the last of each
 
 
 class TextEnv(ABC):
@@ -29,6 +30,10 @@ class TextEnv(ABC):
 
     @abstractmethod
     def step(self, replies: Mapping[int, Reply]) -> Outcome: ...
+
+    def random_reply(self, agent: int) -> str | None:
+        """For the `random` baseline, on a turn without `Choices`: a move drawn with the global `random`, if it can."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Release whatever the episode holds."""

@@ -1,0 +1,54 @@
+"""One agent's messages, kept for an environment that only gives observations."""
+
+import json
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+from opsarena.envs.text.constraints import constraint_in
+from opsarena.envs.text.types import Message, Reply, Turn
+from opsarena.errors import UsageError
+
+
+class Conversation:
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+
+    def say(self, reply: Reply) -> None:
+        self.messages.append(reply.message)
+
+    def hear(self, observation: Any) -> None:
+        """Text is one more message, and so is anything else, as JSON. After a tool call, it is the tool's answer.
+
+        A list of messages is added too, unless it has a system or an assistant message: then it is the whole
+        conversation.
+        """
+        if _is_messages(observation):
+            whole = any(message["role"] in ("system", "assistant") for message in observation)
+            self.messages = ([] if whole else self.messages) + [deepcopy(dict(message)) for message in observation]
+            return
+        role = "tool" if self.messages and self.messages[-1].get("tool_calls") else "user"
+        content = str(observation) if isinstance(observation, str) else _as_json(observation)
+        self.messages.append({"role": role, "content": content})
+
+    def turn(self, info: Mapping[str, Any] | None = None) -> Turn:
+        """`info` may confine the reply, and offer `tools`."""
+        info = info or {}
+        tools = info.get("tools") or ()
+        if not all(isinstance(tool, Mapping) and "function" in tool for tool in tools):
+            raise UsageError('info["tools"] must be a list of {"type": "function", "function": {"name": ...}}.')
+        return Turn(tuple(self.messages), tuple(tools), constraint_in(info, "info"))
+
+
+def _is_messages(observation: Any) -> bool:
+    listed = isinstance(observation, list | tuple) and len(observation) > 0
+    return listed and all(isinstance(item, Mapping) and "role" in item for item in observation)
+
+
+def _as_json(observation: Any) -> str:
+    def plain(value: Any) -> Any:
+        if not hasattr(value, "tolist"):
+            raise UsageError(f"An observation holds a {type(value).__name__}, which cannot be shown as JSON.")
+        return value.tolist()
+
+    return json.dumps(observation, ensure_ascii=False, default=plain)

@@ -1,0 +1,298 @@
+"""A batch of `TextEnv`s. Their state is opaque, so an episode is forked or resumed by replaying its seed and replies."""
+
+import hashlib
+import logging
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from opsarena.envs.adapters.batch import NotReplayable
+from opsarena.envs.text.batch import TextBatch, TextPlayer
+from opsarena.envs.text.constraints import reply_constraint
+from opsarena.envs.text.episode import Outcome, TextEnv
+from opsarena.envs.text.global_random import GlobalRandom
+from opsarena.envs.text.settings import TextSettings
+from opsarena.envs.text.types import Choices, Constraint, Replies, Reply, TextRule, Turn, Turns
+from opsarena.errors import UsageError
+from opsarena.types import Floats, Ints, Step
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+DEFAULT_MAX_TURNS = 1000  # where nobody has set a limit, so that evaluation ends
+PROBED_STEPS = 50  # of the episode that shows whether `random` can play
+
+
+class Rules(NamedTuple):
+    """What the user's settings add to every episode."""
+
+    label: str
+    system_prompt: str | None
+    max_turns: int
+    constraint: Constraint | None
+
+
+class Episode:
+    """One episode of `env`, from its reset on."""
+
+    def __init__(self, env: TextEnv, seed: int, rules: Rules) -> None:
+        self.env, self.seed, self.rules = env, seed, rules
+        self.history: list[Mapping[int, Reply]] = []
+        self.replies: Counter[int] = Counter()  # how many each agent has given
+        self.grades: dict[str, float] = {}
+        self._random = GlobalRandom(seed)
+        with self._calling():
+            turns = env.reset(seed)
+        self._see(Outcome(turns))
+
+    @property
+    def active(self) -> set[int]:
+        return set() if self.outcome.ended else set(self.outcome.turns)
+
+    def step(self, replies: Mapping[int, Reply]) -> Outcome:
+        self.history.append(replies)
+        self.replies.update(replies.keys())
+        with self._calling():
+            outcome = self.env.step(replies)
+        if not outcome.ended and any(self.replies[agent] >= self.rules.max_turns for agent in outcome.turns):
+            outcome = replace(outcome, ended=True, cut_short=True)
+        self._see(outcome)
+        return self.outcome
+
+    def random_reply(self, agent: int) -> Reply | None:
+        """Drawn with the global `random`. None, if neither the turn nor the environment lists the replies."""
+        constraint = self.outcome.turns[agent].constraint
+        if isinstance(constraint, Choices):
+            choices = list(map(random.choice, constraint.legal))
+            return Reply(constraint.text(choices), choices=choices)
+        text = self.env.random_reply(agent)
+        return None if text is None else Reply(text)
+
+    def record(self) -> dict[str, Any]:
+        """All that a replay needs, in plain values."""
+        steps = [[[agent, _plain(reply)] for agent, reply in replies.items()] for replies in self.history]
+        return {"seed": self.seed, "steps": steps, "digest": self._digest()}
+
+    @classmethod
+    def replayed(cls, env: TextEnv, record: Mapping[str, Any], rules: Rules) -> Self:
+        episode = cls(env, record["seed"], rules)
+        for step in record["steps"]:
+            replies = {agent: Reply(**reply) for agent, reply in step}
+            if replies.keys() != episode.active:
+                break
+            episode.step(replies)
+        if episode._digest() != record["digest"]:
+            raise NotReplayable(
+                f"{rules.label} gave another episode for the same seed and replies, so it cannot be "
+                "forked. Draw all its randomness from the seed given to reset(), or use algo.groups=episode."
+            )
+        return episode
+
+    def _digest(self) -> str:
+        said = {
+            agent: [message.get("content") for message in turn.messages] for agent, turn in self.outcome.turns.items()
+        }
+        shown = len(self.history), self.outcome.ended, sorted(said.items())
+        return hashlib.sha256(ascii(shown).encode()).hexdigest()
+
+    def _see(self, outcome: Outcome) -> None:
+        numbers = [("a reward", reward) for reward in outcome.rewards.values()]
+        for name, number in numbers + [(f"a cost '{name}'", cost) for name, cost in outcome.costs.items()]:
+            if not math.isfinite(number):
+                raise self._fault(f"{name} that is NaN or infinite")
+        if not (outcome.turns or outcome.ended):
+            raise self._fault("nobody a turn, and did not end the episode,")
+        shown = outcome.turns if outcome.cut_short or not outcome.ended else {}
+        self.outcome = replace(outcome, turns={agent: self._dressed(turn) for agent, turn in shown.items()})
+        self.grades |= outcome.metrics
+        if outcome.score is not None:
+            self.grades["score"] = outcome.score
+
+    def _dressed(self, turn: Turn) -> Turn:
+        """The user's system prompt goes before the environment's own, in one message, as chat templates want it."""
+        messages, system = list(turn.messages), self.rules.system_prompt
+        if system:
+            own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
+            messages.insert(0, {"role": "system", "content": "\n\n".join([system, *own])})
+        origin = turn.origin or f"{self.rules.label}, {self._where()}"
+        return replace(turn, messages=messages, constraint=turn.constraint or self.rules.constraint, origin=origin)
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        """A remote environment runs in a thread, where the global generators are not its to take."""
+        try:
+            with nullcontext() if self.env.remote else self._random.in_use():
+                yield
+        except Exception as error:
+            error.add_note(f"{self.rules.label} raised that at {self._where()}.")
+            raise
+
+    def _fault(self, what: str) -> UsageError:
+        return UsageError(f"{self.rules.label} gave {what} at {self._where()}. Fix that in the environment.")
+
+    def _where(self) -> str:
+        return f"step {len(self.history)} of the episode with seed {self.seed}"
+
+
+def _plain(reply: Reply) -> dict[str, Any]:
+    return {
+        "text": reply.text,
+        "tool_calls": [dict(call) for call in reply.tool_calls],
+        "finish_reason": reply.finish_reason,
+        "choices": None if reply.choices is None else list(map(int, reply.choices)),
+    }
+
+
+class EnvPool:
+    """An environment for each row, opened when the row is first used, and kept from one episode to the next."""
+
+    def __init__(self, open_env: Callable[[], TextEnv]) -> None:
+        self._open_env = open_env
+        self._envs: dict[int, TextEnv] = {}
+        self._for_forks: EnvPool | None = None
+
+    def __getitem__(self, row: int) -> TextEnv:
+        if row not in self._envs:
+            first = self._envs.get(0)
+            # Whatever a constructor draws, every row gets the same.
+            with nullcontext() if first and first.remote else GlobalRandom("opening").in_use():
+                self._envs[row] = self._open_env()
+        return self._envs[row]
+
+    def for_forks(self) -> "EnvPool":
+        self._for_forks = self._for_forks or EnvPool(self._open_env)
+        return self._for_forks
+
+    def close(self) -> None:
+        while self._envs:
+            self._envs.popitem()[1].close()
+        if self._for_forks:
+            self._for_forks.close()
+
+
+class EpisodeBatch(TextBatch):
+    def __init__(self, open_env: Callable[[], TextEnv], settings: TextSettings, size: int, label: str) -> None:
+        max_turns = settings.max_turns or DEFAULT_MAX_TURNS
+        self._rules = Rules(label, settings.system_prompt, max_turns, reply_constraint(settings))
+        self._warn_of_limit = settings.max_turns is None
+        self._envs = EnvPool(open_env)
+        self.episodes: dict[int, Episode] = {}  # by row
+        super().__init__(self._envs[0].agents, size)
+        try:
+            sample = Episode(self._envs[0], 0, self._rules)
+            self._openings = list(sample.outcome.turns.values())
+            self._replies_are_listed = _plays_at_random(sample)
+        except BaseException:
+            self.close()
+            raise
+
+    def openings(self) -> Iterable[Turn]:
+        return self._openings
+
+    def baselines(self) -> dict[str, TextPlayer]:
+        return {"random": _random_player} if self._replies_are_listed else {}
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _reset(self, rows: Ints, seeds: Ints) -> None:
+        def start(row: int, seed: int) -> None:
+            self.episodes[row] = Episode(self._envs[row], seed, self._rules)
+
+        self._each(start, dict(zip(rows.tolist(), seeds.tolist(), strict=True)))
+
+    def _observe(self) -> Turns:
+        shape = (self.size, len(self.agents))
+        observation = Turns(np.full(shape, None, dtype=object), np.zeros(shape, dtype=np.bool_))
+        for row, episode in self.episodes.items():
+            for agent, turn in episode.outcome.turns.items():
+                observation.turns[row, agent], observation.active[row, agent] = turn, not episode.outcome.ended
+        return observation
+
+    def _step(self, replies: Replies) -> Step:
+        given = {
+            row: {agent: replies[row, agent] for agent in sorted(episode.active)}
+            for row, episode in self.episodes.items()
+            if episode.active
+        }
+        shape = (self.size, len(self.agents))
+        step = Step(np.zeros((*shape, 1)), {}, np.zeros(self.size, bool), np.zeros(shape, bool), np.zeros(shape, bool))
+        for row, outcome in self._each(lambda row, own: self.episodes[row].step(own), given).items():
+            for agent, reward in outcome.rewards.items():
+                step.reward_parts[row, agent] = reward
+            for name, cost in outcome.costs.items():
+                step.costs.setdefault(name, np.zeros(self.size))[row] = cost
+            step.done[row] = outcome.ended
+            step.illegal[row, list(outcome.illegal)] = True
+            if outcome.cut_short:
+                step.truncated[row, list(outcome.turns)] = True
+                self._warn_if_at_limit(self.episodes[row])
+        return step
+
+    def _warn_if_at_limit(self, episode: Episode) -> None:
+        if self._warn_of_limit and DEFAULT_MAX_TURNS in episode.replies.values():
+            self._warn_of_limit = False
+            log.warning("An episode was cut at %d replies. Set env.max_turns to change that.", DEFAULT_MAX_TURNS)
+
+    def _grade(self, rows: Ints) -> dict[str, Floats]:
+        grades = [self.episodes[row].grades for row in rows.tolist()]
+        names = dict.fromkeys(name for own in grades for name in own)
+        return {name: np.array([own.get(name, np.nan) for own in grades], dtype=float) for name in names}
+
+    def _copy_episodes(self, source: Self, rows: Ints) -> None:
+        self._envs = source._envs.for_forks()
+        self._replay(source._records(rows.tolist()))
+
+    def _state_dict(self) -> dict[str, Any]:
+        return {"episodes": self._records(range(self.size))}
+
+    def _load_state_dict(self, state: dict[str, Any]) -> None:
+        self._replay(state["episodes"])
+
+    def _records(self, rows: Iterable[int]) -> list[dict[str, Any] | None]:
+        return [self.episodes[row].record() if row in self.episodes else None for row in rows]
+
+    def _replay(self, records: Sequence[dict[str, Any] | None]) -> None:
+        self.episodes = {}
+        started = {row: record for row, record in enumerate(records) if record}
+        self.episodes = self._each(lambda row, own: Episode.replayed(self._envs[row], own, self._rules), started)
+
+    def _each(self, work: Callable[[int, Any], T], arguments: Mapping[int, Any]) -> dict[int, T]:
+        """`work` for each row and its argument: all at once, if the time goes in waiting on a server."""
+        if len(arguments) < 2 or not self._envs[0].remote:
+            return {row: work(row, argument) for row, argument in arguments.items()}
+        with ThreadPoolExecutor(len(arguments)) as threads:
+            return dict(zip(arguments, threads.map(work, arguments, arguments.values()), strict=True))
+
+
+def _plays_at_random(episode: Episode) -> bool:
+    with GlobalRandom("random").in_use():
+        while episode.active and len(episode.history) < PROBED_STEPS:
+            replies = {agent: reply for agent in sorted(episode.active) if (reply := episode.random_reply(agent))}
+            if replies.keys() != episode.active:
+                return False
+            episode.step(replies)
+    return True
+
+
+def _random_player(env: TextBatch, rng: np.random.Generator) -> TextRule:
+    """On a turn that lists no replies after all, it says nothing."""
+    assert isinstance(env, EpisodeBatch)
+    generators = GlobalRandom(int(rng.integers(2**63)))
+
+    def rule(observation: Turns) -> Replies:
+        replies = np.full(observation.active.shape, None, dtype=object)
+        with generators.in_use():
+            for row, agent in np.argwhere(observation.active).tolist():
+                replies[row, agent] = env.episodes[row].random_reply(agent) or Reply("")
+        return replies
+
+    return rule
