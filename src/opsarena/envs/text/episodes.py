@@ -1,4 +1,4 @@
-"""A batch of `TextEnv`s. Their state is opaque, so an episode is forked or resumed by replaying its seed and replies."""
+"""A batch of `TextEnv`s. Their state is opaque, so it is restored by replaying an episode's seed and replies."""
 
 import hashlib
 import logging
@@ -274,13 +274,15 @@ class EpisodeBatch(TextBatch):
 
 
 def _plays_at_random(episode: Episode) -> bool:
+    """Whether every turn has choices, or else random moves of the environment's own, which it mostly accepts."""
+    illegal = 0
     with GlobalRandom("random").in_use():
         while episode.active and len(episode.history) < PROBED_STEPS:
             replies = {agent: reply for agent in sorted(episode.active) if (reply := episode.random_reply(agent))}
             if replies.keys() != episode.active:
                 return False
-            episode.step(replies)
-    return True
+            illegal += sum(replies[agent].choices is None for agent in episode.step(replies).illegal)
+    return illegal <= episode.replies.total() / 2
 
 
 def _random_player(env: TextBatch, rng: np.random.Generator) -> TextRule:

@@ -125,7 +125,9 @@ class TextArenaEnv(TextEnv):
         state = self._bare.state
         illegal = frozenset([agent] if state.error_count or state.game_info[self._seats[agent]]["invalid_move"] else [])
         if turns := {} if done else self._next_turn():
-            return Outcome(turns, illegal=illegal, metrics=self._metrics({}, {}))
+            # Were the last player left to be eliminated too, TextArena would look for the next one for ever.
+            alone = len(set(getattr(state, "elimination_order", ()))) == self._players - 1 > 0
+            return Outcome(turns, ended=alone, cut_short=alone, illegal=illegal, metrics=self._metrics({}, {}))
         rewards, players = self.game.close()
         # For a forfeit, a few games give the reason in place of the reward.
         rewards = {seat: 0.0 if isinstance(reward, str) else reward for seat, reward in rewards.items()}
