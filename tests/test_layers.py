@@ -3,7 +3,7 @@ from pathlib import Path
 
 import opsarena
 
-LAYERS = ["envs", "policies", "algos", "evaluation", "report", "training", "apps", "cli"]
+LAYERS = ["envs", "policies", "rollouts", "algos", "evaluation", "report", "training", "apps", "cli"]
 
 
 def imports_of(layer):

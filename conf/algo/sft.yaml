@@ -5,6 +5,7 @@ defaults:
   - override /model: smollm2_135m
 
 algo:
+  teacher: ${suit:{text:answers, simulator:heuristic, foreign:heuristic}}
   epochs: 1
   learning_rate: 3e-4
   max_grad_norm: 1.0

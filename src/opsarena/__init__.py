@@ -16,8 +16,13 @@ __all__ = ["UsageError", "load_policy"]
 register_with_gymnasium()
 
 
-def load_policy(run: str | PathLike[str], *, mode: str = "greedy", seed: int = 0, device: str = "cpu") -> Agent:
-    """A run's final policy (or the one in a folder such as `RUN/best`, or at `hf://REPO`), for your own loop."""
+def load_policy(
+    run: str | PathLike[str], *, mode: str = "greedy", seed: int = 0, device: str = "cpu", trust_code: bool = False
+) -> Agent:
+    """A run's final policy (or the one in a folder such as `RUN/best`, or at `hf://REPO`), for your own loop.
+
+    `trust_code` lets it import the `env.parser` that it was trained with.
+    """
     from opsarena.policies.agent import Agent  # brings in torch, which `--help` should not wait for
 
-    return Agent.load(run, mode=mode, seed=seed, device=device)
+    return Agent.load(run, mode=mode, seed=seed, device=device, trust_code=trust_code)

@@ -1,85 +1,94 @@
 """What supervised fine-tuning learns from: a teacher's play, or a file of chats."""
 
 import json
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
-from opsarena.envs.baselines import random
-from opsarena.envs.batch import BatchEnv, Player
+from opsarena.envs.text.types import Message, Reply, Tool, Turn
+from opsarena.envs.text.view import TextViewBatch
 from opsarena.errors import UsageError
 from opsarena.files import read_text
+from opsarena.policies.llm.samples import Completion, Request, Sample, Samples
 from opsarena.rollouts.arena import Arena
+from opsarena.rollouts.branches import continuations
 
 if TYPE_CHECKING:
     from opsarena.policies.llm.policy import LanguagePolicy
 
-ROLES = ("system", "user", "assistant")
-
-Messages = list[dict[str, str]]
+ROLES = ("system", "user", "assistant", "tool")
 
 
-class Example(NamedTuple):
-    agent: int
-    prompt: tuple[int, ...]
-    reply: tuple[int, ...]
+def demonstrated(arena: Arena, policy: "LanguagePolicy", teacher: Any, count: int, noise: float) -> Samples:
+    """`count` of a player's decisions, drawn from whole training episodes and put in the policy's own words.
 
-
-def demonstrated(
-    env: BatchEnv, policy: "LanguagePolicy", teacher: Player, count: int, noise: float, seed: int
-) -> list[Example]:
-    """`count` of the teacher's decisions, drawn from whole training episodes and put in the policy's own words."""
-    examples: list[Example] = []
-    arena = Arena(env, policy, seed)
-    actor, rng = arena.actor, arena.rng
+    `noise` applies where the environment has a random player.
+    """
+    env, rng, examples = arena.env, arena.rng, list[Sample]()
+    players = [teacher, continuations(env).get("random", teacher) if noise else teacher]
+    if isinstance(env, TextViewBatch):
+        players = list(map(env.voiced, players))
     while len(examples) < count:
         arena.restart()
-        teach, stray = teacher(env, rng), random(env, rng)
+        teach, stray = (player(env, rng) for player in players)
         while (observation := env.observe()).active.any():
-            inputs, taught = actor.inputs(observation, observation.active), teach(observation)
-            for agent, turn, action in zip(
-                inputs.agent.tolist(), policy.turns(inputs), taught[observation.active], strict=True
-            ):
-                if np.isfinite(action).all():  # a teacher that writes freely may have made no sense
-                    examples.append(Example(agent, turn.prompt, turn.grammar.reply(action)))
-            played = np.where(rng.random((*observation.active.shape, 1)) < noise, stray(observation), taught)
-            if policy.memory_size:
-                actor.remember(
-                    np.flatnonzero(observation.active),
-                    policy.memory_after(inputs),
-                    torch.from_numpy(played[observation.active]),
-                )
+            played = taught = teach(observation)
+            for row, agent in np.argwhere(observation.active).tolist():
+                reply = taught[row, agent]
+                if (reply.text or reply.tool_calls) and reply.finish_reason != "length":
+                    examples.append(_example(policy, observation.turns[row, agent], reply, agent))
+            if players[1] is not players[0]:
+                played = np.where(rng.random(taught.shape) < noise, stray(observation), taught)
             arena.step(played)
         if not examples:
             raise UsageError("algo.teacher gave no usable reply. Choose another.")
-    return [examples[index] for index in rng.permutation(len(examples))[:count]]
+    return Samples([examples[index] for index in rng.permutation(len(examples))[:count]], np.arange(count))
 
 
-def from_chats(path: str, policy: "LanguagePolicy") -> list[Example]:
-    """Each of the assistant's messages is one example, for every adapter."""
-    chat, examples = policy.prompters[0].chat, []
-    for line, messages in read_chats(path):
-        for index, message in enumerate(messages):
-            if message["role"] == "assistant":
-                try:
-                    prompt = chat.prompt(messages[:index])
-                    reply = (*chat.encode(message["content"]), policy.tokenizer.eos_token_id)
-                    policy.require_room(len(prompt + reply))
-                except UsageError as error:
-                    raise UsageError(f"{path}, line {line}: {error}") from error
-                examples += [Example(agent, prompt, reply) for agent in range(policy.copies)]
-    return examples
+def _example(policy: "LanguagePolicy", turn: Turn, reply: Reply, agent: int) -> Sample:
+    if reply.choices is None or turn.constraint is None:
+        return _written(policy, turn, reply.message, agent)
+    request = policy.request(turn, agent)
+    assert request.trie
+    return _sample(request, request.trie.reply(reply.choices))
 
 
-def read_chats(path: str) -> list[tuple[int, Messages]]:
-    """Each chat, with its line number. Keys and roles may be in any case, and other keys are ignored."""
+def _written(policy: "LanguagePolicy", turn: Turn, message: Message, agent: int) -> Sample:
+    try:
+        prompt, reply = policy.chat.target([*turn.messages, message], turn.tools)
+        policy.require_room(len(prompt + reply))
+    except UsageError as error:
+        raise UsageError(f"{turn.origin}: {error}" if turn.origin else str(error)) from error
+    return _sample(Request(agent, turn, tuple(prompt)), reply)
+
+
+def _sample(request: Request, reply: Sequence[int]) -> Sample:
+    """A reply is learnt token by token over the whole vocabulary, whatever its constraint."""
+    return Sample(request, Completion(tuple(reply), [0.0] * len(reply)))
+
+
+def from_chats(path: str, policy: "LanguagePolicy", tools: Sequence[Tool]) -> Samples:
+    """Each of the assistant's messages is one example, for every adapter. `tools` are for chats that list none."""
+    examples = [
+        _written(policy, Turn(messages[:index], own_tools or tools, origin=f"{path}, line {line}"), message, agent)
+        for line, messages, own_tools in read_chats(path)
+        for index, message in enumerate(messages)
+        if message["role"] == "assistant"
+        for agent in range(policy.copies)
+    ]
+    return Samples(examples, np.arange(len(examples)))
+
+
+def read_chats(path: str) -> list[tuple[int, list[Message], list[Tool]]]:
+    """Each chat's line number, messages and tools. Keys and roles may be in any case, and other keys are ignored."""
     chats = []
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         try:
             if line.strip():
-                chats.append((number, list(_messages(json.loads(line)))))
+                chat = json.loads(line)
+                json.dumps(chat, ensure_ascii=False).encode()  # JSON can spell half of a character
+                chats.append((number, list(_messages(chat)), [_function(tool) for tool in _list(chat, "tools")]))
         except json.JSONDecodeError as error:
             raise UsageError(f"{path}, line {number}: not JSON ({error.msg}). Write one chat on each line.") from error
         except (ValueError, RecursionError) as error:
@@ -89,20 +98,46 @@ def read_chats(path: str) -> list[tuple[int, Messages]]:
     return chats
 
 
-def _messages(chat: Any) -> Iterator[dict[str, str]]:
+def _messages(chat: Any) -> Iterator[Message]:
     messages = _value(chat, "messages")
     if not isinstance(messages, list):
         raise ValueError('expected {"messages": [{"role": "user", "content": "..."}, ...]}')
     roles = []
     for message in messages:
         role, content = str(_value(message, "role")).strip().lower(), _value(message, "content")
-        if role not in ROLES or not isinstance(content, str):
+        calls = [_call(call) for call in _list(message, "tool_calls")]
+        if role not in ROLES or not (isinstance(content, str) or (calls and content is None)):
             raise ValueError(f"each message needs a role ({', '.join(ROLES)}) and text as its content")
-        content.encode()  # JSON can spell half of a character
         roles.append(role)
-        yield {"role": role, "content": content}
+        name = _value(message, "name") if role == "tool" else None
+        yield {"role": role, "content": content or ""} | {
+            key: value for key, value in [("name", name), ("tool_calls", calls)] if value
+        }
     if "assistant" not in roles or "user" not in roles[: roles.index("assistant")]:
         raise ValueError("a chat needs a message from the user and then one from the assistant")
+
+
+def _function(item: Any) -> dict[str, Any]:
+    """A tool, or a call of one, with or without the wrapping that the OpenAI API gives it."""
+    function = _value(item, "function") or item
+    if not isinstance(_value(function, "name"), str):
+        raise ValueError("each tool and each tool call needs a name")
+    return {"type": "function", "function": {key.strip().lower(): value for key, value in function.items()}}
+
+
+def _call(item: Any) -> dict[str, Any]:
+    call = _function(item)
+    arguments = call["function"].get("arguments", {})
+    call["function"]["arguments"] = arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if not isinstance(arguments, dict):
+        raise ValueError("a tool call's arguments must be an object")
+    return call
+
+
+def _list(item: Any, key: str) -> list[Any]:
+    if not isinstance(values := _value(item, key) or [], list):
+        raise ValueError(f"{key} must be a list")
+    return values
 
 
 def _value(item: Any, key: str) -> Any:

@@ -1,6 +1,8 @@
-"""Group relative policy optimisation: a group's own mean is the baseline, so there is no critic."""
+"""Group relative policy optimisation: a group's own mean is the baseline, so there is no critic.
 
-from collections.abc import Iterable
+DAPO, Dr. GRPO, GSPO and RLOO are settings of it: how a reply's tokens are averaged, the ratio and the baseline.
+"""
+
 from typing import NamedTuple
 
 from torch import Tensor
@@ -9,73 +11,100 @@ from opsarena.algos import ranks
 from opsarena.algos.advantages import centred
 from opsarena.algos.algorithm import Algorithm
 from opsarena.algos.settings import GRPOSettings
-from opsarena.policies.base import Inputs
-from opsarena.policies.distribution import Distribution, Replies
-from opsarena.rollouts.groups import Groups, branch_groups, episode_groups
+from opsarena.policies.base import Decisions
+from opsarena.policies.llm.samples import Samples
+from opsarena.rollouts.branches import Branching, branch_groups
+from opsarena.rollouts.groups import Groups, episode_groups
 from opsarena.rollouts.rollout import minibatches
 
 TIED = 1e-6  # a group whose returns spread less than this teaches nothing
 
 
 class Batch(NamedTuple):
-    inputs: Inputs
-    actions: Tensor  # [rows, samples, width]
-    log_probs: Tensor  # [rows, samples, tokens]
+    decisions: Decisions
+    log_probs: Tensor  # [rows, samples, steps]
     advantages: Tensor  # [rows, samples]
-    weights: Tensor  # [rows, samples]; each row's sum to one
+    weights: Tensor  # [rows, samples]: of each of an action's steps, in the loss
+    counts: Tensor  # [rows]: the loss is a sum divided by the sum of these
 
     def take(self, rows: Tensor | slice) -> "Batch":
-        return Batch(self.inputs.take(rows), *(column[rows] for column in self[1:]))
+        return Batch(self.decisions.take(rows), *(column[rows] for column in self[1:]))
 
 
 class GRPO(Algorithm[GRPOSettings]):
-    def iterate(self) -> Inputs:
-        if self.settings.groups == "branch":
-            groups = branch_groups(self.arena, self.settings)
-        else:
-            groups = episode_groups(self.arena, int(self.settings.group_size))
-        batch = self.estimate(groups)
-        if groups.graph is None:
-            self.learn(batch)
-        else:
-            self.step_on([(batch, groups.graph)], batch.inputs.rows)
-        return batch.inputs
+    def play_and_learn(self) -> Decisions:
+        groups = self.collect()
+        self.learn(self.estimate(groups))
+        return groups.decisions
+
+    def collect(self) -> Groups:
+        settings = self.settings
+        size = None if settings.group_size == "all" else int(settings.group_size)
+        if size and settings.groups == "episode":
+            return episode_groups(self.arena, size, settings.gamma if settings.credit == "turn" else None)
+        one_update = settings.epochs == settings.minibatches == 1
+        branching = settings.rollout_steps, size, settings.horizon, settings.continuation, settings.gamma, one_update
+        return branch_groups(self.arena, Branching(*branching))
 
     def estimate(self, groups: Groups) -> Batch:
+        advantages = self.advantages(groups).flatten()[groups.members]
+        return Batch(groups.decisions, groups.log_probs, advantages, *self.weights(groups))
+
+    def advantages(self, groups: Groups) -> Tensor:
         """By default one scale serves the whole batch, so that a rare disaster keeps its size."""
         settings = self.settings
         advantages, variances = centred(groups.returns, groups.weights)
-        self.means.add(len(variances), tied_groups=(variances.sqrt() < TIED).sum())
+        tied = variances.sqrt() < TIED
+        self.means.add(len(variances), tied_groups=tied.sum())
         if isinstance(settings.group_size, int):  # samples, so Bessel's correction applies
-            variances = variances * settings.group_size / (settings.group_size - 1)
+            correction = settings.group_size / (settings.group_size - 1)
+            variances = variances * correction
+            if settings.baseline == "leave_one_out":  # a return less the mean of the others
+                advantages = advantages * correction
         if settings.scale == "batch":
             variances = ranks.total(variances.sum()) / self.global_count(len(variances))
         if settings.scale != "none":
             advantages = advantages / (variances.sqrt() + 1e-4)
-        weights = groups.weights.flatten()[groups.members]
-        weights = weights / weights.sum(dim=1, keepdim=True)
-        return Batch(groups.inputs, groups.actions, groups.log_probs, advantages.flatten()[groups.members], weights)
+        return advantages * ~tied  # what is left of a tie is rounding
+
+    def weights(self, groups: Groups) -> tuple[Tensor, Tensor]:
+        """A batch's `weights` and `counts`."""
+        decisions, shares = groups.decisions, groups.shares
+        lengths, kept = decisions.lengths(shares.device), shares
+        if self.settings.skip_cut_off and isinstance(decisions, Samples):
+            kept = shares * shares.new_tensor(
+                [[each.completion.finish_reason != "length"] for each in decisions.samples]
+            )
+        if self.settings.average == "token":
+            return kept, (kept * lengths).sum(dim=1)
+        longest = getattr(self.policy.blueprint.model, "max_new_tokens", 1)
+        return kept / (lengths if self.settings.average == "sequence" else longest), shares.sum(dim=1)
 
     def learn(self, batch: Batch) -> None:
         for _ in range(self.settings.epochs):
-            for rows in minibatches(batch.inputs, self.settings.minibatches, self.arena.generator):
-                pieces = self.pieces(batch.take(rows))
-                self.step_on(
-                    ((each, self.policy(each.inputs, each.actions).distribution) for each in pieces), len(rows)
-                )
+            for rows in minibatches(batch.decisions, self.settings.minibatches, self.arena.generator):
+                minibatch = batch.take(rows.to(self.device))
+                count = self.global_count(float(minibatch.counts.sum()))
+                for piece in self.pieces(self.with_a_gradient(minibatch)):
+                    self.accumulate(self.loss(piece) / count)
+                self.apply_gradients()
 
-    def step_on(self, pieces: Iterable[tuple[Batch, Distribution | Replies]], rows: int) -> None:
-        """One optimiser step. Each piece's graph is freed before the next one's is built."""
-        count = self.global_count(rows)
-        for piece, distribution in pieces:
-            self.accumulate(self.loss(piece, distribution) / count)
-        self.apply_gradients()
+    def with_a_gradient(self, batch: Batch) -> Batch:
+        """Without the replies that would add nothing to it, such as those of a tied group. Each is costly to read."""
+        if not isinstance(batch.decisions, Samples):
+            return batch
+        factors = batch.weights if self.terms.entropy or self.terms.kl else batch.weights * batch.advantages
+        return batch.take(factors.any(dim=1).nonzero()[:, 0])
 
-    def loss(self, batch: Batch, distribution: Distribution | Replies) -> Tensor:
-        """Summed over the rows, and averaged over each row's samples and each sample's tokens."""
-        log_ratios = distribution.log_prob(batch.actions) - batch.log_probs
-        if self.settings.ratio == "sequence":
-            log_ratios = (log_ratios * distribution.shares).sum(dim=2, keepdim=True)
-        weights = batch.weights[..., None] * distribution.shares
-        policy_loss, _ = self.surrogate(log_ratios, batch.advantages[..., None], weights)
-        return policy_loss + self.regularisers(batch.inputs, batch.actions, distribution, weights)
+    def loss(self, batch: Batch) -> Tensor:
+        """A sum, to be divided by that of `counts`."""
+        scores, count = self.policy.score(batch.decisions, self.terms), float(batch.counts.sum())
+        log_ratios = scores.log_probs - batch.log_probs[..., : scores.log_probs.shape[2]]
+        weights = batch.weights[..., None]
+        if scores.present is not None:
+            weights = weights * scores.present
+            if self.settings.ratio != "token":
+                steps = scores.present.sum(dim=2, keepdim=True) if self.settings.ratio == "sequence" else 1
+                log_ratios = log_ratios.sum(dim=2, keepdim=True) / steps
+        policy_loss, _ = self.surrogate(log_ratios, batch.advantages[..., None], count, weights)
+        return policy_loss + self.regularisers(scores, count, weights)

@@ -14,8 +14,8 @@ from opsarena.algos.multipliers import Multiplier
 from opsarena.algos.progress import Progress
 from opsarena.algos.scaling import ReturnScaler
 from opsarena.algos.settings import LagrangianSettings, PPOSettings
-from opsarena.envs.batch import BatchEnv
-from opsarena.policies.base import Inputs, Policy, rows_of
+from opsarena.envs.text.batch import AnyBatch
+from opsarena.policies.base import Decisions, Policy, rows_of
 from opsarena.policies.moments import Moments
 from opsarena.rollouts.rollout import Rollout, collect, minibatches
 
@@ -23,29 +23,28 @@ KL_STOP_FACTOR = 1.5
 
 
 class Batch(NamedTuple):
-    inputs: Inputs
-    actions: Tensor  # [rows, 1, width]
+    decisions: Decisions
     log_probs: Tensor  # [rows, 1]
     advantages: Tensor  # [rows, 1]
     returns: Tensor  # [rows, streams]
 
     def take(self, rows: Tensor | slice) -> "Batch":
-        return Batch(self.inputs.take(rows), *(rows_of(column, rows) for column in self[1:]))
+        return Batch(self.decisions.take(rows), *(rows_of(column, rows) for column in self[1:]))
 
 
 class PPO(Algorithm[PPOSettings]):
-    def __init__(self, settings: PPOSettings, policy: Policy, env: BatchEnv, progress: Progress, seed: int) -> None:
+    def __init__(self, settings: PPOSettings, policy: Policy, env: AnyBatch, progress: Progress, seed: int) -> None:
         super().__init__(settings, policy, env, progress, seed)
         constrained = progress.cost_limits if isinstance(settings, LagrangianSettings) else {}
         self.multipliers = {name: Multiplier() for name in constrained}
         assert policy.blueprint.values == 1 + len(constrained)
-        self.scaler = ReturnScaler(env.size * len(env.layout.agents), policy.blueprint.values, settings.gamma)
+        self.scaler = ReturnScaler(env.size * len(env.agents), policy.blueprint.values, settings.gamma)
 
-    def iterate(self) -> Inputs:
+    def play_and_learn(self) -> Decisions:
         self.arena.restart()
         batch = self.estimate(collect(self.arena, self.settings.rollout_steps, list(self.multipliers)))
         self.learn(batch)
-        return batch.inputs
+        return batch.decisions
 
     def estimate(self, rollout: Rollout) -> Batch:
         """Advantages for the reward and each cost, then one standardised advantage that weighs them all."""
@@ -70,14 +69,14 @@ class PPO(Algorithm[PPOSettings]):
         self.means.add(1, explained_variance=1 - moments.variance[2] / moments.std[1].square())
         self.policy.shift_values(moments.mean[2:])
         advantages = (advantages - moments.mean[0]) / moments.std[0]
-        return Batch(rollout.inputs, rollout.actions, rollout.log_probs.sum(dim=2), advantages, returns)
+        return Batch(rollout.decisions, rollout.log_probs.sum(dim=2), advantages, returns)
 
     def learn(self, batch: Batch) -> None:
         settings = self.settings
         for _ in range(settings.epochs):
-            for rows in minibatches(batch.inputs, settings.minibatches, self.arena.generator):
+            for rows in minibatches(batch.decisions, settings.minibatches, self.arena.generator):
                 count, kl = self.global_count(len(rows)), torch.zeros((), device=self.device)
-                for piece in self.pieces(batch.take(rows)):
+                for piece in self.pieces(batch.take(rows.to(self.device))):
                     loss, piece_kl = self.loss(piece)
                     self.accumulate(loss / count)
                     kl += piece_kl
@@ -90,12 +89,12 @@ class PPO(Algorithm[PPOSettings]):
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss, and the KL from the policy that played, each summed over the rows. A reply is one action."""
-        distribution, values, _ = self.policy(batch.inputs, batch.actions)
-        log_ratios = distribution.log_prob(batch.actions).sum(dim=2) - batch.log_probs
-        policy_loss, kl = self.surrogate(log_ratios, batch.advantages)
-        value_loss = mse_loss(values, batch.returns, reduction="sum")
-        self.means.add(batch.inputs.rows, value_loss=value_loss.detach())
-        regularisers = self.regularisers(batch.inputs, batch.actions, distribution, distribution.shares)
+        scores, rows = self.policy.score(batch.decisions, self.terms), batch.decisions.rows
+        policy_loss, kl = self.surrogate(scores.log_probs.sum(dim=2) - batch.log_probs, batch.advantages, rows)
+        value_loss = mse_loss(scores.values, batch.returns, reduction="sum")
+        self.means.add(rows, value_loss=value_loss.detach())
+        shares = None if scores.present is None else scores.present / scores.present.sum(dim=2, keepdim=True)
+        regularisers = self.regularisers(scores, rows, shares)
         return policy_loss + self.settings.value_weight * value_loss + regularisers, kl
 
     def conclude(self) -> None:

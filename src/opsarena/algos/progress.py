@@ -89,9 +89,9 @@ class Means:
 
     def __init__(self) -> None:
         self._sums: defaultdict[str, list[Any]] = defaultdict(list)
-        self._counts: defaultdict[str, int] = defaultdict(int)
+        self._counts: defaultdict[str, float] = defaultdict(float)
 
-    def add(self, count: int, **sums: Any) -> None:
+    def add(self, count: float, **sums: Any) -> None:
         """Each of `sums` is a number or a detached tensor, summed over `count` samples."""
         for name, value in sums.items():
             self._sums[name].append(value)

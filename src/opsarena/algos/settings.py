@@ -1,5 +1,6 @@
 """The `algo` section of a config. `conf/algo/` says what each value defaults to, and for which runs."""
 
+import re
 from dataclasses import field
 from typing import Annotated
 
@@ -34,7 +35,9 @@ class RLSettings(AlgoSettings):
     entropy_bonus: NonNegative = 0.0
     gaussian_entropy: Share = 1.0  # the share of that bonus for continuous actions, whose entropy has no ceiling
     entropy_schedule: Schedule = "constant"
-    kl_penalty: NonNegative = 0.0  # towards a language model's base, or a network's first weights
+    kl_penalty: NonNegative = 0.0
+    # What it pulls towards: the run's first policy, or the model under the adapters, where there are any.
+    kl_reference: Annotated[str, one_of("first", "base")] = "base"
     kl_estimator: Annotated[str, one_of("exact", "sampled")] = "exact"
     team_spirit: Share = 0.0  # how much of an agent's reward is replaced by the team's mean, in training only
     illegal_penalty: NonNegative = 0.1  # in training only
@@ -98,17 +101,31 @@ class GRPOSettings(RLSettings):
     horizon: Count = 4  # the steps over which a branch is scored, its own action included
     continuation: Annotated[str, one_of("noop", "random", "heuristic", "policy")] = "policy"
     scale: Annotated[str, one_of("batch", "group", "none")] = "batch"
-    ratio: Annotated[str, one_of("token", "sequence")] = "token"  # they differ only for free text
+    baseline: Annotated[str, one_of("mean", "leave_one_out")] = "mean"
+    credit: Annotated[str, one_of("episode", "turn")] = "episode"  # for episode groups: the return, or what follows
+    # These three are for written replies. The ratio is each token's own, their geometric mean, or their product.
+    ratio: Annotated[str, one_of("token", "sequence", "product")] = "token"
+    # A token's loss is divided by its reply's length, the batch's mean length, or `model.max_new_tokens`.
+    average: Annotated[str, one_of("sequence", "token", "constant")] = "sequence"
+    skip_cut_off: bool = False  # replies that ran out of tokens count in their groups, but not in the loss
 
 
 @settings
 class SFTSettings(AlgoSettings):
     name: Annotated[str, one_of("sft")] = "sft"
-    teacher: str = "heuristic"  # or a run, or a JSONL file of chats
-    examples: Count = 2000  # that the heuristic or a run is to give
+    teacher: str = "heuristic"  # or answers, a run, module:function, or a JSONL file of chats
+    examples: Count = 2000  # that a teacher who plays is to give
     noise: Share = 0.1  # the share of its moves that are played at random, so that it shows how to recover
     batch_size: Count = 8
 
     @property
     def chat_file(self) -> str | None:
         return self.teacher if self.teacher.lower().endswith(".jsonl") else None
+
+    @property
+    def function(self) -> str | None:
+        return self.teacher if re.fullmatch(r"[\w.]+:\w+", self.teacher) else None
+
+    @property
+    def run(self) -> str | None:
+        return None if self.teacher in ("heuristic", "answers") or self.chat_file or self.function else self.teacher

@@ -12,12 +12,13 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from opsarena.envs.factory import for_a_language_model, takes_text, with_files_read
 from opsarena.envs.settings import ForeignSettings, RemoteSettings, SimulatorSettings
 from opsarena.envs.text.settings import GameSettings, PromptsSettings
 from opsarena.errors import UsageError, unknown
 from opsarena.evaluation.settings import EvalSettings
 from opsarena.policies.settings import LanguageSettings, NetworkSettings
-from opsarena.training.config import ALGORITHMS, HubSettings, LoggerSettings, RunConfig, TrainerSettings
+from opsarena.training.config import ALGORITHMS, HubSettings, LoggerSettings, RunConfig, TrainerSettings, parse_env
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries `conf` inside the package; a checkout has it at the top.
@@ -40,22 +41,50 @@ SCHEMAS: dict[str, dict[str, type]] = {
 }
 GROUPS = ("env", "algo", "model", "trainer", "logger", "experiment", "debug")
 _BARE_PATH = re.compile(
-    r"""^(run|run_dir|resume|init_from|vec_normalize|(?:\w+\.)?url|model\.name|env\.\w+_file)=(?!null$)([^'"\[,\\]+)$"""
+    r"""^(run|run_dir|resume|init_from|vec_normalize|(?:\w+\.)?url|model\.name|env\.data|env\.\w+_file)=(?!null$)([^'"\[,\\]+)$"""
 )
 # The sections whose keys the user names.
-OPEN_SECTIONS = ("env.kwargs.", "env.scenario.", "env.text.", "env.choices.", "algo.cost_limits.", "eval.baselines.")
+OPEN_SECTIONS = (
+    "env.kwargs.",
+    "env.scenario.",
+    "env.text.",
+    "env.choices.",
+    "env.fixed.",
+    "eval.endpoints.",
+    "algo.cost_limits.",
+    "eval.baselines.",
+)
 
 
 def _suit(choices: Any, *, _root_: DictConfig) -> Any:
     """`${suit:{simulator: A, foreign: B, language: C}}` is the value for this kind of run.
 
-    The first entry that applies wins: `sampled` (GRPO's groups cannot be every action), `language`, the
-    environment's own name, and then its kind.
+    The first entry that applies wins: `text` (the environment takes a model's own words), `written` (replies are not
+    picked from a list), `sampled` (GRPO's groups cannot be every action), `language`, the environment's own name, and
+    then its kind.
     """
-    if "sampled" in choices and (_root_.algo.groups == "episode" or getattr(_root_.model, "decoding", "") == "free"):
+    if "text" in choices and _takes_text(_root_):
+        return choices["text"]
+    free = getattr(_root_.model, "decoding", "") == "free"
+    if "written" in choices and free:
+        return choices["written"]
+    if "sampled" in choices and (free or _root_.algo.groups == "episode"):
         return choices["sampled"]
-    kind = "foreign" if "id" in _root_.env.keys() else "simulator"  # noqa: SIM118
+    kind = "simulator" if "task" in _root_.env.keys() else "foreign"  # noqa: SIM118
     return next(choices[key] for key in (_root_.model.kind, _root_.env.name, kind) if key in choices)
+
+
+def _takes_text(config: DictConfig) -> bool:
+    """A foreign environment has to be opened to find out, which is done once."""
+    if config.model.kind != "language":
+        return False
+    known = OmegaConf.get_cache(config)["takes_text"]
+    if (key := str(env := resolved(config.env))) not in known:
+        settings = parse_env(env)
+        if isinstance(settings, RemoteSettings):
+            settings = for_a_language_model(with_files_read(settings))
+        known[key] = takes_text(settings)
+    return known[key]
 
 
 def choices_of(group: str) -> list[str]:
@@ -108,6 +137,11 @@ def readable_errors() -> Iterator[None]:
 
 def _explained(error: BaseException) -> UsageError:
     cause = error.__cause__ or error.__context__ or error
+    inner: BaseException | None = cause
+    while isinstance(inner, OmegaConfBaseException):
+        inner = inner.__cause__ or inner.__context__
+    if isinstance(inner, UsageError):  # from `suit`
+        return inner
     text = str(error)
     if match := re.match(r"Could not override '(.+?)'", text):
         section, _, _ = match[1].rpartition(".")

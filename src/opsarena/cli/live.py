@@ -52,7 +52,7 @@ def _run(endpoint: Endpoint, env: SimulatorSettings, tasks: list[str], chosen: L
     from opsarena.apps.live.session import LiveSession
     from opsarena.envs.delegation import Delegation
     from opsarena.envs.delegation.tasks import SLOTS
-    from opsarena.policies.actor import as_player
+    from opsarena.policies.players import as_player
     from opsarena.policies.store import policy_folder, read_policy, require_fit
 
     simulator = Delegation(env.task, 1, env.scenario)
@@ -61,7 +61,7 @@ def _run(endpoint: Endpoint, env: SimulatorSettings, tasks: list[str], chosen: L
     for task in tasks:  # so that a bad one is refused before anything is paid for
         simulator.pose(task)
     if source := chosen.run and policy_folder(chosen.run):
-        require_fit(source, simulator.spaces)
+        require_fit(source, simulator)
 
     folder = RunFolder.create(chosen.run_dir, "delegation-live")
     session = LiveSession(endpoint, env, folder.path)

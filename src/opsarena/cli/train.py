@@ -12,12 +12,13 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from opsarena.algos.settings import SB3Settings
 from opsarena.cli.composing import CONF, composed, for_hydra, group_list, readable_errors, resolved
 from opsarena.cli.exits import exit_status
 from opsarena.cli.overrides import apply_overrides, parse_overrides, take_trust
 from opsarena.errors import UsageError
 from opsarena.training import sweep
-from opsarena.training.config import OWN_LOOPS, RunConfig, parse_config, read_config
+from opsarena.training.config import RunConfig, parse_config, read_config
 from opsarena.training.folder import RunFolder
 from opsarena.training.mlflow_store import finish_parent
 from opsarena.training.trust import require_trust
@@ -120,7 +121,7 @@ def _resume(arguments: list[str]) -> None:
     config = parse_config(data)
     extended = (config.total_steps, config.max_minutes) != (saved.total_steps, saved.max_minutes)
     if extended and folder.final.exists() and not folder.checkpoint.exists():
-        reason = f"algo={config.algo.name} keeps none" if isinstance(config.algo, OWN_LOOPS) else "it is missing"
+        reason = f"algo={config.algo.name} keeps none" if isinstance(config.algo, SB3Settings) else "it is missing"
         raise UsageError(f"Extending a run needs its checkpoint, and {reason}. Start a new run.")
     if not trust:
         require_trust(config.env, config.eval, overrides)

@@ -99,6 +99,18 @@ def make_noop(settings: EnvSettings, spaces: Spaces) -> Floats | None:
     return simulator_class(settings.name).noop if isinstance(settings, SimulatorSettings) else None
 
 
+def for_a_language_model(settings: EnvSettings) -> EnvSettings:
+    """For a new run: the model writes a server's optional strings, and says its choices in the server's words."""
+    if not isinstance(settings, RemoteSettings):
+        return settings
+    return _remote_text().with_choice_words(_remote_text().with_strings_written(settings))
+
+
+def why_text(settings: EnvSettings) -> str:
+    """Why a network cannot play a text task, where there is more to say than that."""
+    return _remote_text().why_text(settings) if isinstance(settings, RemoteSettings) else ""
+
+
 def with_files_read(settings: EnvSettings) -> EnvSettings:
     """Move what the user's YAML file says into the settings, and make any other paths absolute."""
     if isinstance(settings, PromptsSettings):
@@ -113,8 +125,7 @@ def with_files_read(settings: EnvSettings) -> EnvSettings:
         return settings
     if isinstance(settings, ForeignSettings):
         text = read_yaml(settings.text_file) if settings.text_file else {}
-        settings = replace(settings, text=text | settings.text, text_file=None)
-        return _remote_text().with_choice_words(settings) if isinstance(settings, RemoteSettings) else settings
+        return replace(settings, text=text | settings.text, text_file=None)
     scenario = (read_yaml(settings.scenario_file) if settings.scenario_file else {}) | settings.scenario
     for name in next(iter(simulator_class(settings.name).tasks.values())).paths:
         if isinstance(scenario.get(name), str):

@@ -1,25 +1,25 @@
-"""A policy acting in a batch of environments, with each agent's memory."""
+"""A network acting in a batch of environments, with each agent's memory."""
 
-from collections.abc import Hashable
 from copy import copy
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from opsarena.envs.batch import BatchEnv, Player
-from opsarena.policies.base import Inputs, Output, Policy
-from opsarena.types import Bools, Floats, Ints, Observation, Rule
+from opsarena.policies.base import Record
+from opsarena.policies.inputs import Inputs, Moves, Output
+from opsarena.policies.network import NetworkPolicy
+from opsarena.types import Bools, Floats, Ints, Observation
 
 
 class Actor:
     """A lane is one agent's place in one environment: `env * agents + agent`."""
 
-    def __init__(self, policy: Policy, envs: int, generator: torch.Generator, greedy: bool = False) -> None:
+    def __init__(self, policy: NetworkPolicy, envs: int, generator: torch.Generator | None) -> None:
+        """Without a generator it is greedy."""
         self.policy = policy
         self.generator = generator
-        self.greedy = greedy
         self.agents = len(policy.layout.agents)
         self.memory = torch.zeros(envs * self.agents, policy.memory_size, device=policy.device)
 
@@ -43,16 +43,16 @@ class Actor:
         )
 
     def think(self, observation: Observation, samples: int = 1) -> tuple[Inputs, Tensor, Output]:
-        """Choose for the active agents, and move their memory on as if each played its first sample."""
+        """Choose for the active agents, and move their memory on."""
         inputs = self.inputs(observation, observation.active)
-        actions, output = self.policy.choose(inputs, samples, None if self.greedy else self.generator)
+        actions, output = self.policy.choose(inputs, samples, self.generator)
         if self.policy.memory_size:
-            self.remember(np.flatnonzero(observation.active), output.memory.detach(), actions[:, 0])
+            self._store(np.flatnonzero(observation.active), output.memory.detach())
         return inputs, actions, output
 
     def played(self, actions: Tensor, active: Bools) -> Floats:
         """The first samples of `think`, as the environment takes them."""
-        return spread(actions[:, 0, : self.policy.layout.action_size], active)
+        return spread(actions[:, 0], active)
 
     @torch.no_grad()
     def __call__(self, observation: Observation) -> Floats:
@@ -60,9 +60,9 @@ class Actor:
             return spread(torch.zeros(0, self.policy.layout.action_size), observation.active)
         return self.played(self.think(observation)[1], observation.active)
 
-    def remember(self, lanes: Ints, memory: Tensor, actions: Tensor) -> None:
-        """Give `lanes` the `memory` of having played `actions`."""
-        self._store(lanes, self.policy.noting(memory, actions.to(memory.device)))
+    def values(self, observation: Observation, who: Bools) -> Tensor:
+        """Memory is not moved on."""
+        return self.policy.values(self.inputs(observation, who))
 
     def forget(self, envs: Ints) -> None:
         if self.policy.memory_size:
@@ -81,52 +81,22 @@ class Actor:
         self.memory = self.memory.index_put((torch.from_numpy(lanes).to(self.memory.device),), memory)
 
 
-class Decisions(NamedTuple):
-    """A row for each decision of a rollout, step by step."""
-
-    inputs: Inputs
-    actions: Tensor  # [rows, 1, width]
-    log_probs: Tensor  # [rows, 1, tokens]
-    values: Tensor  # [rows, values]
-
-
 class Recording:
     """An actor that keeps its decisions."""
 
     def __init__(self, actor: Actor) -> None:
         self.actor = actor
-        self.steps: list[Decisions] = []
+        self.steps: list[tuple[Inputs, Tensor, Tensor, Tensor]] = []
 
     def __call__(self, observation: Observation) -> Floats:
         inputs, actions, output = self.actor.think(observation)
-        self.steps.append(Decisions(inputs, actions, output.distribution.log_prob(actions), output.values))
+        self.steps.append((inputs, actions, output.distribution.log_prob(actions), output.values))
         return self.actor.played(actions, observation.active)
 
-    def decisions(self) -> Decisions:
+    def record(self) -> Record:
         inputs, *columns = zip(*self.steps, strict=True)
-        return Decisions(Inputs.join(inputs), *map(torch.cat, columns))
-
-
-class Recalling:
-    """A greedy actor without memory, which works each distinct situation out once.
-
-    A text view's coarse words make many states read alike, and a language model is slow to read one.
-    """
-
-    def __init__(self, actor: Actor) -> None:
-        self.actor = actor
-        self._known: dict[Hashable, Tensor] = {}
-
-    @torch.no_grad()
-    def __call__(self, observation: Observation) -> Floats:
-        if not observation.active.any():
-            return self.actor(observation)
-        policy, inputs = self.actor.policy, self.actor.inputs(observation, observation.active)
-        situations = policy.situations(inputs)
-        if new := {situation: row for row, situation in enumerate(situations) if situation not in self._known}:
-            actions, _ = policy.choose(inputs.take(inputs.agent.new_tensor(list(new.values()))), 1, None)
-            self._known |= zip(new, actions[..., : policy.layout.action_size].clone(), strict=True)
-        return self.actor.played(torch.stack([self._known[each] for each in situations]), observation.active)
+        actions, log_probs, values = map(torch.cat, columns)
+        return Record(Moves(Inputs.join(inputs), actions), log_probs, values)
 
 
 def spread(rows: Tensor, active: Bools) -> Floats:
@@ -136,15 +106,3 @@ def spread(rows: Tensor, active: Bools) -> Floats:
     columns = np.zeros((*active.shape, rows.shape[-1]), dtype=np.float32)
     columns[active] = rows.cpu().numpy()
     return columns
-
-
-def actor_for(policy: Policy, mode: str, env: BatchEnv, rng: np.random.Generator) -> Actor:
-    return Actor(policy, env.size, torch.Generator().manual_seed(int(rng.integers(2**63))), greedy=mode == "greedy")
-
-
-def as_player(policy: Policy, mode: str) -> Player:
-    def player(env: BatchEnv, rng: np.random.Generator) -> Rule:
-        actor = actor_for(policy, mode, env, rng)
-        return Recalling(actor) if actor.greedy and policy.coarse and not policy.memory_size else actor
-
-    return player

@@ -1,19 +1,19 @@
 """What every policy takes and gives, whether it is a small network or a language model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from opsarena.envs.settings import EnvSettings
 from opsarena.envs.spaces import Spaces
-from opsarena.policies.distribution import Distribution, Replies
 from opsarena.policies.moments import Total
-from opsarena.policies.settings import ModelSettings
+from opsarena.policies.settings import LanguageSettings, ModelSettings
+from opsarena.types import Ints
 
 
 @dataclass(frozen=True)
@@ -22,102 +22,97 @@ class Blueprint:
 
     model: ModelSettings
     env: EnvSettings
-    spaces: Spaces
+    spaces: Spaces | None  # None for a text task
+    agents: tuple[str, ...]
     values: int = 0  # the critic's outputs: the return, then each constrained cost
     temperature: float = 1.0
     masked: bool = True  # false for a policy that was trained without masks
+
+    @property
+    def writes(self) -> bool:
+        """Whether its replies may be written, and not only picked from a list."""
+        return isinstance(self.model, LanguageSettings) and (self.spaces is None or self.model.decoding == "free")
 
 
 def rows_of(column: Tensor, rows: Tensor | slice) -> Tensor:
     return column[rows] if isinstance(rows, slice) else column.index_select(0, rows)  # quicker than indexing
 
 
-class Inputs(NamedTuple):
-    """A row for each decision.
-
-    Rows may form sequences: one agent's consecutive decisions, beginning where `first` is set. A
-    recurrent policy reads `memory` at those rows only, and carries it through the rest.
-    """
-
-    features: Tensor  # [rows, features]
-    mask: Tensor  # [rows, mask_size]
-    agent: Tensor  # [rows]
-    team: Tensor  # [rows, agents * features] for a central critic, or else [rows, 0]
-    memory: Tensor  # [rows, memory_size]
-    first: Tensor  # [rows]
+class Decisions(Protocol):
+    """What a policy met and did, in its own terms. A row is one situation, with one or more sampled actions."""
 
     @property
-    def rows(self) -> int:
-        return len(self.agent)
+    def rows(self) -> int: ...
 
-    def take(self, rows: Tensor | slice) -> "Inputs":
-        return Inputs(*(rows_of(column, rows) for column in self))
+    @property
+    def sequences(self) -> Ints:
+        """A number for each row, from zero up. Rows that share one belong in the same minibatch."""
 
-    @staticmethod
-    def join(parts: Sequence["Inputs"]) -> "Inputs":
-        return Inputs(*map(torch.cat, zip(*parts, strict=True)))
+    def take(self, rows: Tensor | slice) -> Self: ...
+
+    def lengths(self, device: torch.device) -> Tensor:
+        """[rows, samples]: the steps of each action. Only a written reply has more than one."""
 
 
-class Output(NamedTuple):
-    distribution: Distribution | Replies
+class Terms(NamedTuple):
+    """What a loss needs, beside the log-probabilities and the values."""
+
+    entropy: bool = False  # its gradient
+    kl: str | None = None  # from the reference: "exact" or "sampled"
+    tempered: bool = True  # the policy's temperature applies
+
+
+class Scores(NamedTuple):
+    """What a policy now makes of some decisions. All but `values` are [rows, samples, steps], or broadcast to that."""
+
+    log_probs: Tensor
+    entropy: Tensor  # exact, at each step
     values: Tensor  # [rows, values]
-    memory: Tensor  # [sequences, memory_size], after the last row of each
+    reference_log_probs: Tensor | None = None
+    kl: Tensor | None = None  # exact, at each step
+    present: Tensor | None = None  # which steps an action has; None if each has just one
+    likeliest: Tensor | None = None  # 1 at each step of a reply that a greedy policy would take too
+    gaussian_entropy: Tensor | None = None  # the part of `entropy` that is continuous actions'
 
 
-Reference = Callable[[Inputs, Tensor], Any]
-"""A frozen policy's distribution, for some inputs and actions."""
+class Record(NamedTuple):
+    """The decisions of a rollout, step by step, and what the policy made of them then."""
+
+    decisions: Decisions
+    log_probs: Tensor  # [rows, 1, steps]
+    values: Tensor  # [rows, values]
 
 
-class Policy(nn.Module, ABC):
-    memory_size: int = 0
-    recurrent: bool = False  # it learns through its memory, and so from whole sequences
-    exact: bool = True  # its distribution covers every action, and not just some given ones
-    sees_team: bool = False
-    coarse: bool = False  # many observations are the same to it; see `situations`
+DecisionsT = TypeVar("DecisionsT", bound=Decisions)
 
+
+class Policy(nn.Module, ABC, Generic[DecisionsT]):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
         self.blueprint = blueprint
-        self.layout = blueprint.spaces.layout
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    @abstractmethod
-    def forward(self, inputs: Inputs, actions: Tensor | None = None) -> Output:
-        """A policy that is not `exact` needs the `actions` that the distribution is wanted for."""
-
-    def choose(self, inputs: Inputs, samples: int, generator: torch.Generator | None) -> tuple[Tensor, Output]:
-        """Actions [rows, samples, width], greedy without a generator. Any columns past the action are the policy's."""
-        output = self(inputs)
-        return output.distribution.choose(samples, generator), output
-
-    def values(self, inputs: Inputs) -> Tensor:
-        return self(inputs).values
-
-    def shift_values(self, errors: Tensor) -> None:
-        """The values were `errors` [values] too low on average. A critic with few updates takes that in at once."""
-
-    def situations(self, inputs: Inputs) -> Sequence[Hashable]:
-        """For a `coarse` policy: a key for each row, which is equal for rows that it cannot tell apart."""
-        raise NotImplementedError
-
-    def noting(self, memory: Tensor, actions: Tensor) -> Tensor:
-        """An output's memory, once `actions` [rows, width] have been played."""
-        return memory
-
-    @abstractmethod
-    def update_statistics(self, inputs: Inputs, total: Total) -> None:
-        """Bring any running statistics up to date, after an iteration that met `inputs`."""
-
-    def pieces(self, inputs: Inputs, samples: int) -> Sequence[Tensor | slice]:
+    def pieces(self, decisions: DecisionsT) -> Sequence[Tensor | slice]:
         """The rows in parts, each small enough for one backward pass."""
         return [slice(None)]
 
     @abstractmethod
-    def reference(self) -> Reference:
-        """The frozen policy that a KL penalty pulls towards. Ask for it before training."""
+    def score(self, decisions: DecisionsT, terms: Terms) -> Scores:
+        """For one of the `pieces`."""
+
+    @abstractmethod
+    def keep_reference(self, base: bool) -> None:
+        """Keep the policy as it is now, for a KL penalty to pull towards; or the `base` under its adapters, if any."""
+
+    def shift_values(self, errors: Tensor) -> None:
+        """The values were `errors` [values] too low on average. A critic with few updates takes that in at once."""
+
+    @abstractmethod
+    def update_statistics(self, decisions: DecisionsT, total: Total) -> None:
+        """Bring any running statistics up to date, after an iteration that made `decisions`."""
 
     @abstractmethod
     def weights(self) -> dict[str, Tensor]:

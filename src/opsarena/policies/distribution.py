@@ -1,12 +1,7 @@
-"""Distributions over flat actions, which are [rows, samples, action_size]. All arithmetic is in float32.
-
-Losses see an action as one or more tokens, each with its share of it. Only free text has more than one.
-"""
+"""Distributions over flat actions, which are [rows, samples, action_size]. All arithmetic is in float32."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Self
 
 import torch
@@ -21,6 +16,10 @@ _HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 def probabilities(log_probs: Tensor) -> Tensor:
     """The same as `exp`, which some processors take thirty times as long over where a choice is `IMPOSSIBLE`."""
     return log_probs.softmax(dim=-1)
+
+
+def entropy_of(log_probs: Tensor) -> Tensor:
+    return -(probabilities(log_probs) * log_probs).sum(dim=-1)
 
 
 def draw(log_probs: Tensor, count: int, generator: torch.Generator | None) -> Tensor:
@@ -42,10 +41,6 @@ class Distribution:
     fields: list[Tensor]  # each field's log-probabilities, [rows, choices]
     mean: Tensor  # [rows, continuous]
     log_std: Tensor  # [rows, continuous]
-
-    @property
-    def shares(self) -> Tensor:
-        return self.mean.new_ones(1, 1, 1)
 
     def choose(self, count: int, generator: torch.Generator | None) -> Tensor:
         """Samples, or without a generator the mode."""
@@ -69,7 +64,7 @@ class Distribution:
 
     def entropy(self) -> Tensor:
         """[rows], exact."""
-        terms = [-(probabilities(log_probs) * log_probs).sum(dim=-1) for log_probs in self.fields]
+        terms = list(map(entropy_of, self.fields))
         if self.mean.shape[1]:
             terms.append(self.gaussian_entropy())
         return sum(terms[1:], terms[0])
@@ -85,52 +80,3 @@ class Distribution:
         for ours, theirs in zip(self.fields, other.fields, strict=True):
             total = total + (probabilities(ours) * (ours - theirs)).sum(dim=-1)
         return total
-
-    @classmethod
-    def join(cls, parts: Sequence[Self], order: Tensor) -> Self:
-        """The rows of all the `parts`, taken in `order`."""
-        columns = zip(*((*part.fields, part.mean, part.log_std) for part in parts), strict=True)
-        *fields, mean, log_std = (torch.cat(column)[order] for column in columns)
-        return cls(fields, mean, log_std)
-
-
-@dataclass(frozen=True)
-class Replies:
-    """A language model's distribution at each step along some given replies.
-
-    Its entropy and KL are exact at each step, and are averaged over the samples and their tokens.
-    """
-
-    steps: Tensor  # [steps, options]: log-probabilities
-    taken: Tensor  # [steps]: the option that the reply took
-    places: Tensor  # [steps]: the step's token, as an index into the flattened `shares`
-    shares: Tensor  # [rows, samples, tokens]: each reply's sum to one, and are zero past its end
-
-    def log_prob(self, actions: Tensor) -> Tensor:
-        """[rows, samples, tokens], for the replies that were given."""
-        return self._by_token(self.steps.gather(1, self.taken[:, None])[:, 0])
-
-    def entropy(self) -> Tensor:
-        return self._by_row(-(probabilities(self.steps) * self.steps).sum(dim=1))
-
-    def kl(self, other: Self) -> Tensor:
-        return self._by_row((probabilities(self.steps) * (self.steps - other.steps)).sum(dim=1))
-
-    @classmethod
-    def join(cls, parts: Sequence[Self], order: Tensor) -> Self:
-        if len(parts) == 1 and (order.diff() > 0).all():  # spares a copy of the steps, which may be huge
-            return parts[0]
-        shares = torch.cat([part.shares for part in parts])
-        starts = accumulate((part.shares.numel() for part in parts), initial=0)
-        places = torch.cat([start + part.places for start, part in zip(starts, parts, strict=False)])
-        size = shares[0].numel()
-        places = order.argsort()[places // size] * size + places % size
-        return cls(
-            torch.cat([part.steps for part in parts]), torch.cat([part.taken for part in parts]), places, shares[order]
-        )
-
-    def _by_token(self, values: Tensor) -> Tensor:
-        return values.new_zeros(self.shares.numel()).index_add(0, self.places, values).view_as(self.shares)
-
-    def _by_row(self, values: Tensor) -> Tensor:
-        return (self._by_token(values) * self.shares).sum(dim=2).mean(dim=1)

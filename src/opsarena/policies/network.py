@@ -11,8 +11,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from opsarena.errors import UsageError
-from opsarena.policies.base import Blueprint, Inputs, Output, Policy, Reference
+from opsarena.policies.base import Blueprint, Policy, Scores, Terms
 from opsarena.policies.distribution import IMPOSSIBLE, Distribution
+from opsarena.policies.inputs import Inputs, Moves, Output
 from opsarena.policies.moments import Moments, Total
 from opsarena.policies.settings import NetworkSettings
 from opsarena.policies.towers import Lstm, Mlp, SetNetwork, Tabular
@@ -22,14 +23,16 @@ NORMALISED_LIMIT = 10.0
 ACTOR_GAIN, CRITIC_GAIN = 0.01, 1.0  # an untrained actor is close to uniform
 
 
-class NetworkPolicy(Policy):
+class NetworkPolicy(Policy[Moves]):
     measured: Tensor
     centre: Tensor
     half_range: Tensor
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
-        assert isinstance(blueprint.model, NetworkSettings)
+        assert isinstance(blueprint.model, NetworkSettings) and blueprint.spaces
+        self.spaces, self.layout = blueprint.spaces, blueprint.spaces.layout
+        self._references: list[NetworkPolicy] = []  # in a list, so that it is no part of this module
         self.settings = settings = blueprint.model
         layout, agents = self.layout, len(self.layout.agents)
         copies = 1 if settings.share_parameters else agents
@@ -62,7 +65,7 @@ class NetworkPolicy(Policy):
     def _tower(self, inputs: int, outputs: list[tuple[int, int]], gain: float) -> nn.Module:
         """`outputs` has, for each group, its size and how many of those belong to each entity."""
         if self.settings.kind != "set":
-            [codec, *others] = self.blueprint.spaces.codecs
+            [codec, *others] = self.spaces.codecs
             tabular = isinstance(codec.seen_space, Discrete) and not others
             shape = Lstm if self.settings.kind == "lstm" else Tabular if tabular else Mlp
             return shape(self.settings, inputs, sum(size for size, _ in outputs), gain)
@@ -71,7 +74,7 @@ class NetworkPolicy(Policy):
         groups = [(size - each * entities.count, each) for size, each in outputs]
         return SetNetwork(self.settings, inputs, entities, groups, gain)
 
-    def forward(self, inputs: Inputs, actions: Tensor | None = None) -> Output:
+    def forward(self, inputs: Inputs) -> Output:
         features = self._identified(self.normalised(inputs.features), inputs)
         actor_memory = critic_memory = memory = inputs.memory
         if self.recurrent:
@@ -83,11 +86,26 @@ class NetworkPolicy(Policy):
         return Output(self.distribution(outputs, inputs), values, memory)
 
     def choose(self, inputs: Inputs, samples: int, generator: torch.Generator | None) -> tuple[Tensor, Output]:
-        """Without memory there is no need to run the critic, so the output has no values."""
+        """Actions [rows, samples, action_size], greedy without a generator. Only a recurrent policy gives values."""
         if self.recurrent:
-            return super().choose(inputs, samples, generator)
-        distribution = self.distribution(self.outputs(self.normalised(inputs.features), inputs), inputs)
-        return distribution.choose(samples, generator), Output(distribution, inputs.memory, inputs.memory)
+            output = self(inputs)
+        else:
+            distribution = self.distribution(self.outputs(self.normalised(inputs.features), inputs), inputs)
+            output = Output(distribution, inputs.memory, inputs.memory)
+        return output.distribution.choose(samples, generator), output
+
+    def score(self, decisions: Moves, terms: Terms) -> Scores:
+        inputs, actions = decisions
+        distribution, values, _ = self(inputs)
+        scores = Scores(distribution.log_prob(actions), distribution.entropy()[:, None, None], values)
+        if self.layout.low:
+            scores = scores._replace(gaussian_entropy=distribution.gaussian_entropy()[:, None, None])
+        if not terms.kl:
+            return scores
+        reference = self._references[0].to(self.device)(inputs).distribution
+        if terms.kl == "exact":
+            return scores._replace(kl=distribution.kl(reference)[:, None, None])
+        return scores._replace(reference_log_probs=reference.log_prob(actions))
 
     def outputs(self, normalised: Tensor, inputs: Inputs) -> Tensor:
         """The last layer of an actor without memory: the logits, then the continuous values."""
@@ -121,9 +139,9 @@ class NetworkPolicy(Policy):
         mean, scale = self.standard()
         return (features - mean).mul_(scale).clamp_(-NORMALISED_LIMIT, NORMALISED_LIMIT)
 
-    def update_statistics(self, inputs: Inputs, total: Total) -> None:
+    def update_statistics(self, decisions: Moves, total: Total) -> None:
         if self.normaliser is not None:
-            self.normaliser.update(inputs.features, total)
+            self.normaliser.update(decisions.inputs.features, total)
 
     def distribution(self, outputs: Tensor, inputs: Inputs) -> Distribution:
         layout, temperature = self.layout, self.blueprint.temperature
@@ -141,9 +159,8 @@ class NetworkPolicy(Policy):
         own = self.log_std[agent % len(self.log_std)]
         return own + self.half_range.log() + math.log(self.blueprint.temperature) / 2
 
-    def reference(self) -> Reference:
-        frozen = deepcopy(self).requires_grad_(False)
-        return lambda inputs, actions: frozen.to(inputs.agent.device)(inputs).distribution
+    def keep_reference(self, base: bool) -> None:
+        self._references = [deepcopy(self).requires_grad_(False)]
 
     def weights(self) -> dict[str, Tensor]:
         return self.state_dict()

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from opsarena.envs.compiled import compiled
-from opsarena.policies.actor import Actor, Decisions
+from opsarena.policies.actor import Actor
+from opsarena.policies.base import Record
+from opsarena.policies.inputs import Moves
 from opsarena.policies.network import NORMALISED_LIMIT, NetworkPolicy
 from opsarena.types import Bools, Floats, Ints, Observation
 
@@ -22,7 +24,7 @@ class Reflex:
     def __init__(self, policy: NetworkPolicy, first: Observation, rng: np.random.Generator) -> None:
         self.policy, self.rng, self.device = policy, rng, policy.device
         everyone = np.ones_like(first.active)
-        self.lanes = Actor(policy, len(everyone), torch.Generator()).inputs(first, everyone)
+        self.lanes = Actor(policy, len(everyone), None).inputs(first, everyone)
         self.choices = np.array(policy.layout.choices, dtype=np.int64)
         self.standard = [_array(each) for each in policy.standard()] if policy.normaliser else None
         self.centre, self.half_range = _array(policy.centre), _array(policy.half_range)
@@ -47,14 +49,14 @@ class Reflex:
         self.seen.append((observation, outputs, actions))
         return actions.reshape(*observation.active.shape, -1)
 
-    def decisions(self) -> Decisions:
+    def record(self) -> Record:
         observations, *columns = zip(*self.seen, strict=True)
         joined = Observation(*map(np.concatenate, zip(*(seen[:3] for seen in observations), strict=True)))
-        inputs = Actor(self.policy, len(joined.active), torch.Generator()).inputs(joined, joined.active)
+        inputs = Actor(self.policy, len(joined.active), None).inputs(joined, joined.active)
         rows = slice(None) if joined.active.all() else joined.active.ravel()
         outputs, actions = (torch.from_numpy(np.concatenate(column)[rows]).to(self.device) for column in columns)
         log_probs = self.policy.distribution(outputs, inputs).log_prob(actions[:, None])
-        return Decisions(inputs, actions[:, None], log_probs, self.policy.values(inputs))
+        return Record(Moves(inputs, actions[:, None]), log_probs, self.policy.values(inputs))
 
 
 def _array(tensor: Tensor) -> Floats:

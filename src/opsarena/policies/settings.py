@@ -37,9 +37,11 @@ class LanguageSettings:
     four_bit: bool = False
     checkpointing: bool = False  # recompute activations, to save memory
     pack_tokens: Count | None = None  # the most in one pass, unless one prompt needs more; None suits the device
+    cache_tokens: Count | None = None  # the most whose keys and values the sampler holds; None suits the device
+    # These two are for environments that take arrays.
     history: Natural = 0  # past turns in each prompt
     decoding: Annotated[str, one_of("constrained", "free")] = "constrained"
-    # These four are for free text.
+    # These four are for replies that are written, and not picked from a list.
     max_new_tokens: Count = 60
     top_k: Count | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0  # among the top k
@@ -48,8 +50,6 @@ class LanguageSettings:
     def __post_init__(self) -> None:
         if self.lora is None and (self.four_bit or not self.share_parameters):
             raise ValueError("model.four_bit and model.share_parameters=false need adapters, so not model.lora=null")
-        if self.decoding != "free" and (self.top_k or self.top_p < 1 or self.reasoning):
-            raise ValueError("model.top_k, model.top_p and model.reasoning need model.decoding=free")
         if self.top_p < 1 and not self.top_k:
             raise ValueError("model.top_p needs model.top_k too, such as 50, since the kept tokens are stored")
 

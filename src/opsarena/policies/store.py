@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from opsarena.envs.settings import EnvSettings
 from opsarena.envs.space_json import spaces_from_json, spaces_to_json
 from opsarena.envs.spaces import Spaces
+from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.errors import UsageError, require_format
 from opsarena.files import read_text, replacing
 from opsarena.policies.base import Blueprint, Policy
@@ -44,7 +45,8 @@ def save_policy(policy: Policy, folder: Path, **notes: Any) -> None:
         "values": blueprint.values,
         "temperature": blueprint.temperature,
         "masked": blueprint.masked,
-        "spaces": spaces_to_json(blueprint.spaces),
+        "agents": blueprint.agents,
+        "spaces": blueprint.spaces and spaces_to_json(blueprint.spaces),
     }
     with replacing(folder) as draft:
         draft.mkdir()
@@ -67,10 +69,12 @@ def read_blueprint(folder: Path) -> Blueprint:
     try:
         manifest = json.loads(read_text(path))
         require_format(path, manifest["format"], FORMAT)
+        spaces = manifest["spaces"] and spaces_from_json(manifest["spaces"])
         return Blueprint(
             model=TypeAdapter(ModelSettings).validate_python(manifest["model"]),
             env=TypeAdapter(EnvSettings).validate_python(manifest["env"]),
-            spaces=spaces_from_json(manifest["spaces"]),
+            spaces=spaces,
+            agents=spaces.layout.agents if spaces else tuple(map(str, manifest["agents"])),
             values=int(manifest["values"]),
             temperature=float(manifest["temperature"]),
             masked=bool(manifest["masked"]),
@@ -104,8 +108,8 @@ def saved_weights(policy: Policy, folder: Path) -> dict[str, torch.Tensor]:
         raise _damaged(folder, error) from error
 
 
-def require_fit(folder: Path, spaces: Spaces) -> None:
-    """Refuse a saved policy that was made for other observations or actions."""
+def require_fit(folder: Path, env: AnyBatch) -> None:
+    """Refuse a saved policy that was made for other observations, actions or agents."""
 
     def shape(spaces: Spaces) -> str:
         layout = spaces.layout
@@ -114,8 +118,19 @@ def require_fit(folder: Path, spaces: Spaces) -> None:
             f"choices {list(layout.choices)} and {len(layout.low)} continuous actions"
         )
 
-    if (saved := shape(read_blueprint(folder).spaces)) != shape(spaces):
-        raise UsageError(f"The policy in {folder} is for {saved}, but this environment has {shape(spaces)}.")
+    saved = read_blueprint(folder)
+    if saved.spaces and not isinstance(env, TextBatch):
+        if shape(saved.spaces) != shape(env.spaces):
+            raise UsageError(
+                f"The policy in {folder} is for {shape(saved.spaces)}, but this environment has {shape(env.spaces)}."
+            )
+    elif saved.model.kind != "language":
+        raise UsageError(f"The policy in {folder} is a network, and a text task needs a language model.")
+    elif not saved.model.share_parameters and len(saved.agents) != len(env.agents):
+        raise UsageError(
+            f"The policy in {folder} has an adapter for each of {len(saved.agents)} agent(s), and this environment "
+            f"has {len(env.agents)}."
+        )
 
 
 def _damaged(path: Path, error: Exception) -> UsageError:

@@ -1,7 +1,9 @@
 """One episode, step by step, as plain data: `replay.json`, and what the app shows."""
 
 import json
+import math
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,13 @@ import torch
 
 from opsarena.envs.batch import BatchEnv, Player
 from opsarena.envs.simulator import Simulator
+from opsarena.envs.text.view import Worded
 from opsarena.evaluation.episodes import play
 from opsarena.files import replacing
-from opsarena.policies.actor import Actor, actor_for
+from opsarena.policies.actor import Actor
 from opsarena.policies.base import Policy
+from opsarena.policies.llm.speaker import Speaker
+from opsarena.policies.players import as_player
 from opsarena.types import Floats, Observation, Rule, Step, TextView
 
 FORMAT = 1
@@ -37,7 +42,7 @@ class Recorder:
         self.frames: list[Frame] = []
         self._replies = [view.replies(agent) for agent in range(len(env.layout.agents))]
         self._thoughts: dict[int, dict[str, Any]] = {}  # by agent, about the coming step
-        self._actor: Actor | None = None
+        self._rule: Actor | Worded | None = None
 
     def open(self) -> None:
         """Call once the episode has been reset."""
@@ -47,17 +52,16 @@ class Recorder:
         """The policy as a player, whose moves are recorded with what it thought of them."""
 
         def player(env: BatchEnv, rng: np.random.Generator) -> Rule:
-            self._actor = actor = actor_for(policy, mode, env, rng)
-            return lambda observation: self._think(actor, observation)
+            self._rule = rule = as_player(policy, mode)(env, rng)
+            return partial(self._think if isinstance(rule, Actor) else self._speak, rule)
 
         return player
 
     def overrule(self, actions: Floats) -> None:
         """The narrated policy has just chosen, but `actions` are to be played. Those are what it remembers."""
         self._thoughts = {}
-        if (actor := self._actor) and actor.policy.memory_size:
-            lanes = np.flatnonzero(self.env.observe().active)
-            actor.remember(lanes, actor.memory[lanes], torch.from_numpy(actions[0, lanes]))
+        if isinstance(self._rule, Worded):
+            self._rule.translator.overrule(self.env.observe().active, actions)
 
     def watch(self, observation: Observation, actions: Floats, step: Step) -> None:
         thoughts, self._thoughts = self._thoughts, {}
@@ -94,31 +98,44 @@ class Recorder:
     def _think(self, actor: Actor, observation: Observation) -> Floats:
         if not observation.active.any():
             return actor(observation)
-        policy: Any = actor.policy
         inputs, actions, output = actor.think(observation)
-        writes = policy.blueprint.model.kind == "language"
         columns = {
-            "density" if policy.layout.low and not writes else "probability": (
+            "density" if actor.policy.layout.low else "probability": (
                 output.distribution.log_prob(actions).sum(dim=(1, 2)).double().exp().nan_to_num().tolist()
             ),
             "entropy": output.distribution.entropy().tolist(),
         }
-        if writes:
-            columns["prompt"], columns["reply"] = map(list, zip(*policy.transcript(inputs, actions[:, 0]), strict=True))
         for row, agent in enumerate(inputs.agent.tolist()):
             self._thoughts[agent] = {name: column[row] for name, column in columns.items()}
         return actor.played(actions, observation.active)
 
+    def _speak(self, rule: Worded, observation: Observation) -> Floats:
+        actions, speaker = rule(observation), rule.rule
+        assert isinstance(speaker, Speaker)
+        for sample in speaker.latest:
+            self._thoughts[sample.request.agent] = {
+                "probability": math.exp(sum(sample.completion.log_probs)),
+                "entropy": sample.completion.entropy,
+                "prompt": speaker.policy.tokenizer.decode(sample.request.prompt),
+                "reply": speaker.reply(sample).text,
+            }
+        return actions
+
     def _state(self) -> dict[str, Any]:
         if isinstance(self.env, Simulator):
             return {"scene": self.env.scene(0)}
-        [features], layout = self.env.observe().features[:1], self.env.layout
+        observation, layout = self.env.observe(), self.env.layout
+        features = observation.features[0]
+        texts = [()] * len(features) if observation.texts is None else observation.texts[0]
         if layout.features > MOST_DESCRIBED:
             return {"seen": dict.fromkeys(layout.agents, f"{layout.features:,} numbers")}
         # An agent that has not been shown anything yet has only zeros, which need not be an observation.
-        shown = features.any(axis=1) | self.env.observe().active[0]
+        shown = features.any(axis=1) | observation.active[0] | np.array([any(each) for each in texts])
         return {
-            "seen": {layout.agents[agent]: self.view.describe(features[agent], agent) for agent in shown.nonzero()[0]}
+            "seen": {
+                layout.agents[agent]: self.view.describe(features[agent], agent, *texts[agent])
+                for agent in shown.nonzero()[0]
+            }
         }
 
 

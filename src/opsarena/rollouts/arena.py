@@ -1,6 +1,7 @@
 """One rank's training episodes."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,29 +11,37 @@ from opsarena.envs.adapters.batch import NotReplayable
 from opsarena.envs.batch import BatchEnv
 from opsarena.envs.seeds import training_seeds
 from opsarena.envs.tally import Episodes, Tally
+from opsarena.envs.text.batch import AnyBatch, TextBatch
+from opsarena.envs.text.types import Replies, Turns
+from opsarena.envs.text.view import TextViewBatch
 from opsarena.policies.actor import Actor
 from opsarena.policies.base import Policy
+from opsarena.policies.network import NetworkPolicy
+from opsarena.policies.players import translator_for
+from opsarena.rollouts.format_1 import with_pasts
 from opsarena.types import Floats, Ints, Step
 
 log = logging.getLogger(__name__)
 
 
 class Arena:
-    """The environments, the policy acting in them, and all the randomness of training."""
+    """The environments, the policy that plays in them, and all the randomness of training."""
 
     def __init__(
         self,
-        env: BatchEnv,
+        env: AnyBatch,
         policy: Policy,
         seed: int,
         rank: int = 0,
         illegal_penalty: float = 0.0,
         team_spirit: float = 0.0,
     ) -> None:
-        self.env, self.illegal_penalty, self.team_spirit = env, illegal_penalty, team_spirit
+        self.env: Any = env  # its observations and actions are of the kind that the policy takes
+        self.policy, self.illegal_penalty, self.team_spirit = policy, illegal_penalty, team_spirit
+        self.takes_text = isinstance(env.unwrapped, TextBatch)
+        self.watch: Callable[[TextBatch, Turns, Replies, Step], None] | None = None  # is shown each step of text
         self.rng = np.random.default_rng([seed, rank])
         self.generator = torch.Generator().manual_seed(int(self.rng.integers(2**63)))
-        self.actor = Actor(policy, env.size, self.generator)
         self.tally = Tally(env)
         self.levels = np.zeros(env.size)  # at which each episode began
         self.finished: list[Episodes] = []
@@ -42,12 +51,22 @@ class Arena:
         """Begin new episodes wherever none is running, each in `repeats` neighbouring rows."""
         self._begin(np.flatnonzero(~self.env.observe().active.any(axis=1)), repeats)
 
-    def step(self, actions: Floats) -> Step:
-        active = self.env.observe().active
-        step = self.env.step(actions)
-        self.steps += self.tally.add(active, step)
+    def step(self, actions: np.ndarray) -> Step:
+        """It counts as a step for each episode that moves, or on a text task for each reply."""
+        observation, step = self.env.observe(), self.env.step(actions)
+        moved = self.tally.add(observation.active, step)
+        self.steps += int(observation.active.sum()) if self.takes_text else moved
+        if self.watch:
+            self.watch(self.env, observation, actions, step)
         if len(rows := step.done.nonzero()[0]):
             self.finished.append({**self.tally.finish(rows), "level": self.levels[rows]})
+        return step
+
+    def step_fork(self, fork: Any, actions: np.ndarray) -> Step:
+        observation, step = fork.observe(), fork.step(actions)
+        self.fork_steps += int((observation.active if self.takes_text else observation.active.any(axis=1)).sum())
+        if self.watch:
+            self.watch(fork, observation, actions, step)
         return step
 
     def rewards(self, step: Step) -> Floats:
@@ -66,23 +85,22 @@ class Arena:
     def _begin(self, rows: Ints, repeats: int = 1) -> None:
         if len(rows):
             self.env.reset(np.repeat(training_seeds(self.rng, len(rows) // repeats), repeats), rows)
-            self.actor.forget(rows)
-            self.levels[rows] = self.env.level or 0
+            self.levels[rows] = self.env.unwrapped.level or 0
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "env": self.env.state_dict(),
             "rng": self.rng.bit_generator.state,
             "generator": self.generator.get_state(),
-            "memory": self.actor.memory.cpu(),
             "tally": self.tally.state_dict(),
             "levels": self.levels,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "memory" in state and isinstance(self.env, TextViewBatch):
+            state = with_pasts(state, self.env.translator)
         self.rng.bit_generator.state = state["rng"]
         self.generator.set_state(state["generator"])
-        self.actor.memory = state["memory"].to(self.actor.memory.device)
         self.levels = state["levels"]
         try:
             self.env.load_state_dict(state["env"])
@@ -91,3 +109,31 @@ class Arena:
             self._begin(np.arange(self.env.size))
         else:
             self.tally.load_state_dict(state["tally"])
+
+
+class NetworkArena(Arena):
+    """With a network's memory in each episode."""
+
+    def __init__(self, env: BatchEnv, policy: NetworkPolicy, *arguments: Any, **options: Any) -> None:
+        super().__init__(env, policy, *arguments, **options)
+        self.actor = Actor(policy, env.size, self.generator)
+
+    def _begin(self, rows: Ints, repeats: int = 1) -> None:
+        super()._begin(rows, repeats)
+        self.actor.forget(rows)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"memory": self.actor.memory.cpu()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.actor.memory = state["memory"].to(self.actor.memory.device)
+        super().load_state_dict(state)
+
+
+def arena_for(env: AnyBatch, policy: Policy, *arguments: Any, **options: Any) -> Arena:
+    """A language model plays an environment of arrays through its text view."""
+    if isinstance(env, TextBatch):
+        return Arena(env, policy, *arguments, **options)
+    if isinstance(policy, NetworkPolicy):
+        return NetworkArena(env, policy, *arguments, **options)
+    return Arena(TextViewBatch(env, translator_for(policy, env.spaces, env.size)), policy, *arguments, **options)

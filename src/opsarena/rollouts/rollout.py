@@ -1,27 +1,31 @@
 """Collect decisions by playing, and deal them into minibatches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from opsarena.policies.actor import Actor, Recording, spread
-from opsarena.policies.base import Inputs
-from opsarena.policies.network import NetworkPolicy
+from opsarena.policies.actor import Recording, spread
+from opsarena.policies.base import Decisions
+from opsarena.policies.inputs import Moves
+from opsarena.policies.llm.speaker import Speaker
 from opsarena.policies.reflex import Reflex
-from opsarena.rollouts.arena import Arena
-from opsarena.types import Bools, Floats, Ints, Observation, Step
+from opsarena.rollouts.arena import Arena, NetworkArena
+from opsarena.rollouts.text import TextRecording
+from opsarena.types import Bools, Floats, Ints, Step
+
+Critic = Callable[[Any, Bools], Tensor]
+"""The values of an observation, with a row for each of some agents."""
 
 
 class Rollout(NamedTuple):
     """The decisions as rows, and what followed as [steps, lanes, ...]; see `generalised_advantages`."""
 
-    inputs: Inputs
-    actions: Tensor  # [rows, 1, width]
-    log_probs: Tensor  # [rows, 1, tokens]
+    decisions: Decisions
+    log_probs: Tensor  # [rows, 1, steps of an action]
     at: tuple[Ints, Ints]  # each row's step and lane
     rewards: Floats  # the streams are the reward and then the costs that were asked for
     values: Floats
@@ -31,11 +35,19 @@ class Rollout(NamedTuple):
 
 
 @torch.no_grad()
-def collect(arena: Arena, steps: int | None, costs: Sequence[str] = ()) -> Rollout:
-    """Play for `steps`, restarting episodes as they end; with None, play the running episodes out."""
-    env, actor, policy = arena.env, arena.actor, arena.actor.policy
-    quick = isinstance(policy, NetworkPolicy) and not policy.recurrent
-    player = Reflex(policy, env.observe(), arena.rng) if quick else Recording(actor)  # type: ignore[arg-type]
+def collect(arena: Arena, steps: int | None, costs: Sequence[str] = (), repeats: int = 1) -> Rollout:
+    """Play for `steps`, restarting episodes as they end; with None, play the running episodes out.
+
+    `repeats` says how many neighbouring episodes began alike.
+    """
+    env, (player, critic) = arena.env, _player_and_critic(arena, repeats)
+
+    def values_of(who: Bools) -> Floats:
+        """Zero for the other agents."""
+        if not ((heads := arena.policy.blueprint.values) and who.any()):
+            return np.zeros((*who.shape, heads), dtype=np.float32)
+        return spread(critic(env.observe(), who), who)
+
     outcomes, bootstraps = [], {}
     for number in count() if steps is None else range(steps):
         observation = env.observe()
@@ -44,34 +56,42 @@ def collect(arena: Arena, steps: int | None, costs: Sequence[str] = ()) -> Rollo
         step = arena.step(player(observation))
         outcomes.append((step, observation.active))
         if np.count_nonzero(step.truncated):
-            bootstraps[number] = _values(actor, env.observe(), step.truncated)
+            bootstraps[number] = values_of(step.truncated)
         if steps is not None and np.count_nonzero(step.done):
             arena.restart()
 
     last = env.observe()
-    inputs, actions, log_probs, values = player.decisions()
+    decisions, log_probs, values = player.record()
     played, acted = zip(*outcomes, strict=True)
     seen = spread(values, np.stack(acted))
     nothing = np.zeros_like(seen[0])
     rollout = Rollout(
-        inputs=inputs,
-        actions=actions,
+        decisions=decisions,
         log_probs=log_probs,
         at=np.nonzero(_by_lane(acted)),  # type: ignore[arg-type]
         rewards=_streams(arena, played, costs),
-        values=_by_lane([*seen, _values(actor, last, last.active)]),
+        values=_by_lane([*seen, values_of(last.active)]),
         acted=_by_lane([*acted, last.active]),
-        done=np.repeat([step.done for step in played], actor.agents, axis=1),
+        done=np.repeat([step.done for step in played], len(env.agents), axis=1),
         bootstraps=_by_lane([bootstraps.get(number, nothing) for number in range(len(seen))]),
     )
-    return _in_sequences(rollout) if policy.recurrent else rollout
+    return _in_sequences(rollout) if isinstance(player, Recording) else rollout
 
 
-def minibatches(inputs: Inputs, count: int, generator: torch.Generator) -> list[Tensor]:
+def _player_and_critic(arena: Arena, repeats: int) -> tuple[Any, Critic]:
+    if isinstance(arena, NetworkArena):
+        actor = arena.actor
+        player = Recording(actor) if actor.policy.recurrent else Reflex(actor.policy, arena.env.observe(), arena.rng)
+        return player, actor.values
+    recording = TextRecording(Speaker(arena.policy, arena.generator), repeats if arena.takes_text else None)
+    return recording, recording.values
+
+
+def minibatches(decisions: Decisions, count: int, generator: torch.Generator) -> list[Tensor]:
     """The rows of each of `count` random minibatches. Sequences stay whole, so one may be empty."""
-    sequence = inputs.first.cpu().numpy().cumsum() - 1
-    dealt = (torch.randperm(int(inputs.first.sum()), generator=generator).numpy() % count)[sequence]
-    return [torch.from_numpy(np.flatnonzero(dealt == hand)).to(inputs.first.device) for hand in range(count)]
+    sequences = decisions.sequences
+    dealt = (torch.randperm(int(sequences.max(initial=-1)) + 1, generator=generator).numpy() % count)[sequences]
+    return [torch.from_numpy(np.flatnonzero(dealt == hand)) for hand in range(count)]
 
 
 def _streams(arena: Arena, steps: Sequence[Step], costs: Sequence[str]) -> Floats:
@@ -83,14 +103,6 @@ def _streams(arena: Arena, steps: Sequence[Step], costs: Sequence[str]) -> Float
             if name in step.costs:
                 paid[..., stream] = step.costs[name][:, None]
     return streams.reshape(len(steps), -1, 1 + len(costs))
-
-
-def _values(actor: Actor, observation: Observation, who: Bools) -> Floats:
-    """The critic's values for `who`, and zero for the rest. Memory is not moved on."""
-    heads = actor.policy.blueprint.values
-    if not (heads and who.any()):
-        return np.zeros((*who.shape, heads), dtype=np.float32)
-    return spread(actor.policy.values(actor.inputs(observation, who)), who)
 
 
 def _by_lane(steps: Sequence[np.ndarray]) -> np.ndarray:
@@ -105,10 +117,8 @@ def _in_sequences(rollout: Rollout) -> Rollout:
     steps, lanes = (index[order] for index in rollout.at)
     episodes = (rollout.done.cumsum(axis=0) - rollout.done)[steps, lanes]
     first = np.r_[True, (np.diff(lanes) != 0) | (np.diff(episodes) != 0)]
-    rows = torch.from_numpy(order).to(rollout.actions.device)
-    return rollout._replace(
-        inputs=rollout.inputs.take(rows)._replace(first=torch.from_numpy(first).to(rows.device)),
-        actions=rollout.actions[rows],
-        log_probs=rollout.log_probs[rows],
-        at=(steps, lanes),
-    )
+    rows = torch.from_numpy(order).to(rollout.log_probs.device)
+    moves = rollout.decisions.take(rows)
+    assert isinstance(moves, Moves)
+    moves = moves._replace(inputs=moves.inputs._replace(first=torch.from_numpy(first).to(rows.device)))
+    return rollout._replace(decisions=moves, log_probs=rollout.log_probs[rows], at=(steps, lanes))

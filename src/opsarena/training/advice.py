@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 
 PERSISTENT = 20  # iterations in a row
 LATE = 0.75  # from this share of training on, a policy is meant to settle
-MOSTLY_TIED, COLLAPSED = 0.9, 0.01
+MOSTLY_TIED, COLLAPSED, MOSTLY_CUT_OFF = 0.9, 0.01, 0.5
 
 TIED = (
     "Nearly all of GRPO's groups are tied, and so teach nothing. Unless the task is already solved, raise "
@@ -19,6 +19,7 @@ NO_ENTROPY = (
     "The policy's entropy has collapsed, so it no longer explores. Unless the task is already solved, raise "
     "algo.entropy_bonus or lower algo.learning_rate."
 )
+CUT_OFF = "Most replies are cut off before they end. Unless that is meant, raise model.max_new_tokens."
 
 
 class Advice:
@@ -33,6 +34,7 @@ class Advice:
         symptoms = {
             TIED: metrics.get("update/tied_groups", 0.0) > MOSTLY_TIED,
             NO_ENTROPY: metrics.get("update/entropy", 1.0) < COLLAPSED and not self.continuous,
+            CUT_OFF: metrics.get("train/metrics/cut_off", 0.0) > MOSTLY_CUT_OFF,
         }
         for warning, present in symptoms.items():
             if self._streaks[warning] < PERSISTENT and progress.share < LATE:

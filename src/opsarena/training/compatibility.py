@@ -1,59 +1,81 @@
 """Refuse a combination that cannot work, before a model is loaded or a folder is made."""
 
 from opsarena.algos.settings import GRPOSettings, LagrangianSettings, SB3Settings, SFTSettings
-from opsarena.envs.baselines import baselines_of
 from opsarena.envs.batch import BatchEnv
+from opsarena.envs.factory import why_text
 from opsarena.envs.limits import limits_of
+from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.errors import UsageError
-from opsarena.training.config import OWN_LOOPS, RunConfig
+from opsarena.rollouts.branches import continuations
+from opsarena.training.assembly import teachers_of
+from opsarena.training.config import RunConfig
 
 
-def require_compatible(config: RunConfig, env: BatchEnv) -> None:
-    algo, model, layout = config.algo, config.model, env.layout
-    free_text = model.kind == "language" and model.decoding == "free"
-
+def require_compatible(config: RunConfig, env: AnyBatch) -> None:
+    algo = config.algo
     _refuse_if(not (config.total_steps or config.max_minutes or algo.name == "sft"), "Set total_steps or max_minutes.")
+    if isinstance(env, TextBatch):
+        _require_text_fit(config)
+    else:
+        _require_array_fit(config, env)
     _refuse_if(
-        model.kind != "language" and any(codec.has_text for codec in env.spaces.codecs),
+        isinstance(algo, LagrangianSettings) and not limits_of(env, algo.cost_limits),
+        "algo=ppo_lag needs a cost to limit. Set algo.cost_limits.NAME=LIMIT (NAME is 'cost' for info[\"cost\"]).",
+    )
+    if isinstance(algo, GRPOSettings):
+        _refuse_if(
+            algo.groups == "branch" and algo.continuation not in ("policy", *continuations(env)),
+            f"This environment has no {algo.continuation} to continue with. Use algo.continuation=policy"
+            + (", or give env.noop_action." if algo.continuation == "noop" and isinstance(env, BatchEnv) else "."),
+        )
+    if isinstance(algo, SFTSettings):
+        _refuse_if(
+            config.model.kind != "language", "algo=sft trains language models. Choose one, such as model=smollm2_135m."
+        )
+        _refuse_if(
+            not (algo.run or algo.chat_file or algo.function or algo.teacher in teachers_of(env)),
+            f"This environment has no {algo.teacher} to learn from. Set algo.teacher to a run, a .jsonl file or "
+            "module:function.",
+        )
+
+
+def _require_text_fit(config: RunConfig) -> None:
+    if config.model.kind != "language":
+        advice = "This environment takes text, so it needs a language model, such as model=smollm2_135m."
+        raise UsageError(f"{advice} {why_text(config.env)}".strip())
+    _refuse_if(
+        config.model.history, "model.history is for text views. On a text task, each turn has the whole conversation."
+    )
+    _refuse_if(getattr(config.algo, "group_size", 0) == "all", "On a text task, algo.group_size must be a number.")
+    _refuse_if(isinstance(config.algo, SB3Settings), f"algo={config.algo.name} trains only networks. Use algo=ppo.")
+
+
+def _require_array_fit(config: RunConfig, env: BatchEnv) -> None:
+    algo, model = config.algo, config.model
+    free_text = model.kind == "language" and model.decoding == "free"
+    _refuse_if(
+        model.kind != "language" and env.spaces.texts,
         "Text observations need a language model, such as model=smollm2_135m.",
+    )
+    _refuse_if(
+        model.kind == "language" and not free_text and (model.top_k or model.reasoning),
+        "model.top_k, model.top_p and model.reasoning need model.decoding=free.",
     )
     _refuse_if(
         free_text and env.noop is None,
         "model.decoding=free needs something to play for a reply that makes no sense. Give env.noop_action.",
     )
     _refuse_if(
-        isinstance(algo, LagrangianSettings) and not limits_of(env, algo.cost_limits),
-        "algo=ppo_lag needs a cost to limit. Set algo.cost_limits.NAME=LIMIT (NAME is 'cost' for info[\"cost\"]).",
-    )
-    _refuse_if(
         getattr(config.env, "vectorised", False) and not (algo.name in ("ppo", "ppo_lag") and algo.rollout_steps),
         "env.vectorised needs algo=ppo or ppo_lag, with a number of algo.rollout_steps.",
     )
-    if isinstance(algo, GRPOSettings):
-        _refuse_if(
-            algo.group_size == "all" and (free_text or not layout.one_choice or algo.groups != "branch"),
-            "algo.group_size=all needs algo.groups=branch, a Discrete action space and constrained replies. "
-            "Give a number instead.",
-        )
-        _refuse_if(
-            algo.groups == "branch" and algo.continuation not in ("policy", *baselines_of(env)),
-            f"This environment has no {algo.continuation} to continue with. Use algo.continuation=policy"
-            + (", or give env.noop_action." if algo.continuation == "noop" else "."),
-        )
-    if isinstance(algo, SFTSettings):
-        _refuse_if(model.kind != "language", "algo=sft trains language models. Choose one, such as model=smollm2_135m.")
-        _refuse_if(
-            algo.teacher == "heuristic" and "heuristic" not in env.baselines(),
-            "This environment has no heuristic to learn from. Set algo.teacher to a run or to a .jsonl file.",
-        )
+    _refuse_if(
+        getattr(algo, "group_size", 0) == "all" and (free_text or not env.layout.one_choice or algo.groups != "branch"),
+        "algo.group_size=all needs algo.groups=branch, a Discrete action space and constrained replies. "
+        "Give a number instead.",
+    )
     if isinstance(algo, SB3Settings):
         _require_sb3_fit(config, env)
-    if isinstance(algo, OWN_LOOPS):
-        _refuse_if(
-            (config.trainer.devices, config.trainer.num_nodes, config.trainer.precision) != (1, 1, "32-true"),
-            f"algo={algo.name} supports neither several devices nor trainer.precision. Use trainer=auto.",
-        )
-        _refuse_if(config.hub.checkpoints, f"algo={algo.name} keeps no checkpoints. Leave hub.checkpoints out.")
 
 
 def _require_sb3_fit(config: RunConfig, env: BatchEnv) -> None:
@@ -69,6 +91,11 @@ def _require_sb3_fit(config: RunConfig, env: BatchEnv) -> None:
         (config.init_from, "init_from"),
     ]:
         _refuse_if(problem, f"algo={name} does not support {lack}. Use algo=ppo.")
+    _refuse_if(
+        (config.trainer.devices, config.trainer.num_nodes, config.trainer.precision) != (1, 1, "32-true"),
+        f"algo={name} supports neither several devices nor trainer.precision. Use trainer=auto.",
+    )
+    _refuse_if(config.hub.checkpoints, f"algo={name} keeps no checkpoints. Leave hub.checkpoints out.")
 
 
 def _refuse_if(problem: object, message: str) -> None:

@@ -44,7 +44,6 @@ FOREIGN: dict[str, type[EnvSettings]] = {
     "gem": GameSettings,
     "reasoning_gym": GameSettings,
 }
-OWN_LOOPS = (SB3Settings, SFTSettings)  # not Lightning's, so with neither checkpoints nor several ranks
 
 
 @settings

@@ -18,6 +18,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from opsarena.algos import ranks
 from opsarena.algos.algorithm import Algorithm
+from opsarena.algos.learner import Learner
 from opsarena.errors import Stopped, UsageError
 from opsarena.training.checkpoint import read_checkpoint, write_checkpoint
 from opsarena.training.config import RunConfig, TrainerSettings
@@ -50,6 +51,8 @@ class Boundary(Callback):
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, self._note_signal)
         if self.monitor:
+            if self.monitor.sample and isinstance(algorithm, Algorithm):
+                algorithm.arena.watch = self.monitor.sample.watch
             self.monitor.update()
 
     def on_train_batch_end(self, trainer: Trainer, algorithm: Any, *_: Any) -> None:
@@ -69,7 +72,7 @@ class Boundary(Callback):
                 self.monitor.checkpointed()
             self._saved = time.monotonic()
 
-    def _restore(self, trainer: Trainer, algorithm: Algorithm) -> None:
+    def _restore(self, trainer: Trainer, algorithm: Learner) -> None:
         state = read_checkpoint(self.folder.checkpoint)
         if (saved := len(state["algorithm"]["ranks"])) != trainer.world_size:
             raise UsageError(f"The run had {saved} process(es), and can go on only with as many. Set trainer.devices.")
@@ -84,7 +87,7 @@ class Boundary(Callback):
         self.signal = number
 
 
-def fit(algorithm: Algorithm, config: RunConfig, monitor: Monitor | None) -> None:
+def fit(algorithm: Learner, config: RunConfig, monitor: Monitor | None) -> None:
     """Train to the end of the budget, from the folder's checkpoint if it has one."""
     settings, folder = config.trainer, RunFolder(Path(str(config.run_dir)).expanduser())
     boundary, processes = Boundary(folder, settings, monitor), processes_of(settings)

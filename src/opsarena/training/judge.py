@@ -24,21 +24,15 @@ from opsarena.evaluation.pass_at_k import pass_rates
 from opsarena.evaluation.players import table_baselines
 from opsarena.evaluation.settings import EvalSettings
 from opsarena.evaluation.transcripts import Transcripts
-from opsarena.policies import store
-from opsarena.policies.actor import as_player
 from opsarena.policies.base import Policy
+from opsarena.policies.players import as_player
 from opsarena.policies.settings import LanguageSettings
-from opsarena.policies.store import policy_folder, read_policy
+from opsarena.policies.store import policy_folder, read_policy, require_fit
 from opsarena.report.replay import Recorder, Take, record
 
 log = logging.getLogger(__name__)
 
 SIMULATED_AT_ONCE, PROMPTS_AT_ONCE, FOREIGN_AT_ONCE = 1000, 64, 32
-
-
-def require_fit(folder: Path, env: Any) -> None:
-    if not isinstance(env, TextBatch):
-        store.require_fit(folder, env.spaces)
 
 
 class Judge:

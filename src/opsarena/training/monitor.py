@@ -6,7 +6,10 @@ from typing import Any
 import psutil
 
 from opsarena.algos.progress import Progress
+from opsarena.envs.text.batch import AnyBatch, TextBatch
+from opsarena.evaluation.transcripts import TrainingSample
 from opsarena.policies.base import Policy
+from opsarena.policies.network import NetworkPolicy
 from opsarena.policies.store import read_notes, save_policy
 from opsarena.report.images import draw_learning_curve
 from opsarena.training.advice import Advice
@@ -26,6 +29,7 @@ class Monitor:
         folder: RunFolder,
         tracker: Tracker,
         judge: Judge | None,
+        env: AnyBatch,
         policy: Policy,
         progress: Progress,
         publisher: Publisher | None,  # of checkpoints
@@ -35,7 +39,8 @@ class Monitor:
         self.validation = judge and Validation(judge, keep_best=lambda: self.save(folder.best))
         self.heuristic_uses = read_notes(folder.first)["heuristic_used_as"]
         self.bar = Bar()
-        self.advice = Advice(continuous=bool(policy.layout.low) and policy.exact)
+        self.advice = Advice(continuous=isinstance(policy, NetworkPolicy) and bool(policy.layout.low))
+        self.sample = TrainingSample(env) if isinstance(env, TextBatch) else None
         self._unlogged: dict[str, float] = {}
         self._points = -1
 
@@ -46,6 +51,8 @@ class Monitor:
         self._unlogged |= progress.metrics | validated
         self.bar.update(progress, self._unlogged)
         self.advice.update(progress)
+        if self.sample:
+            self.sample.keep(progress.env_steps)
         if validated or int(progress.share * MOST_POINTS) > self._points:
             self._unlogged["speed/memory_mb"] = psutil.Process().memory_info().rss / 2**20
             self.tracker.log(self._unlogged, progress.env_steps)
@@ -59,16 +66,23 @@ class Monitor:
             self.publisher.push_checkpoint(self.folder, self.save, self.progress.env_steps)
 
     def finish(self, title: str) -> None:
+        if self.sample:
+            self.sample.write(self.folder.completions)
         self.save(self.folder.final)
         if validation := self.validation:
             draw_learning_curve(self.folder.curve, title, validation.measure, validation.curve, validation.baselines)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"validation": self.validation and self.validation.state_dict()}
+        return {
+            "validation": self.validation and self.validation.state_dict(),
+            "sample": self.sample and self.sample.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.validation and state["validation"]:
             self.validation.load_state_dict(state["validation"])
+        if self.sample:
+            self.sample.load_state_dict(state["sample"])
 
     def close(self) -> None:
         self.bar.close()

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from opsarena.algos.demonstrations import Example
+from opsarena.algos.learner import Learner
 from opsarena.algos.progress import Progress
-from opsarena.algos.settings import SB3Settings, SFTSettings
-from opsarena.envs.batch import BatchEnv
+from opsarena.algos.settings import SB3Settings
 from opsarena.envs.seeds import VALIDATION
+from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.errors import UsageError
 from opsarena.policies.base import Policy
 from opsarena.policies.store import read_policy, save_policy
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 def train(config: RunConfig, folder: RunFolder | None = None, sweep: RunFolder | None = None) -> None:
     """Train, test and report: in a new folder, or going on with whatever `folder` holds."""
-    config = assembly.self_contained(config)
+    config = assembly.self_contained(config, new=folder is None or not folder.config.exists())
     if not leads(config.trainer):
         join(replace(config, run_dir=str(folder.path)) if folder else config)
         return
@@ -69,7 +69,7 @@ def join(config: RunConfig) -> None:
         else:
             policy = assembly.initial_policy(config, env, device)
             if config.init_from:
-                policy.load_weights(assembly.warm_weights(policy, config.init_from))
+                policy.load_weights(assembly.warm_weights(policy, env, config.init_from))
         fit(assembly.new_algorithm(config, policy, env, assembly.new_progress(config, env)), config, monitor=None)
 
 
@@ -91,9 +91,10 @@ def _learn(
             stack.enter_context(closing(judge))
         publisher = outer.enter_context(closing(Publisher(config))) if config.hub.repo else None
         if folder and (folder.checkpoint.exists() or folder.final.exists()):
-            policy, examples = read_policy(folder.first, device), list[Example]()
+            policy = read_policy(folder.first, device)
+            learner = _learner(config, policy, env, progress) if folder.checkpoint.exists() else None
         else:
-            folder, policy, examples = _begin(config, folder, env, progress, outer)
+            folder, policy, learner = _begin(config, folder, env, progress, outer)
 
         config = replace(config, run_dir=str(folder.path))
         write_config(config, folder.config)
@@ -101,21 +102,23 @@ def _learn(
         tracker.upload(folder.config)
         if folder.checkpoint.exists() or not folder.final.exists():
             judge = judge if evaluation.every != 0 else None
-            monitor = Monitor(folder, tracker, judge, policy, progress, publisher if config.hub.checkpoints else None)
+            pushing = publisher if config.hub.checkpoints else None
+            monitor = Monitor(folder, tracker, judge, env, policy, progress, pushing)
             stack.enter_context(closing(monitor))
-            _run_trainer(config, env, examples, monitor)
+            _run_trainer(config, env, learner, monitor)
             monitor.finish(run_label(config))
         tracker.upload(folder.final, folder.best, folder.untrained, folder.warm_start, folder.curve, folder.metrics)
     return folder, tracker, publisher
 
 
 def _begin(
-    config: RunConfig, folder: RunFolder | None, env: BatchEnv, progress: Progress, outer: ExitStack
-) -> tuple[RunFolder, Policy, list[Example]]:
-    """The folder, with the first policy saved in it; that policy; and any examples that it is to learn from."""
+    config: RunConfig, folder: RunFolder | None, env: AnyBatch, progress: Progress, outer: ExitStack
+) -> tuple[RunFolder, Policy, Learner | None]:
+    """The folder, with the first policy saved in it; that policy; and what is to train it."""
     policy = assembly.initial_policy(config, env, device_of(config.trainer))
-    warm = assembly.warm_weights(policy, config.init_from) if config.init_from else None
-    examples = assembly.sft_examples(config, policy, env) if isinstance(config.algo, SFTSettings) else []
+    warm = assembly.warm_weights(policy, env, config.init_from) if config.init_from else None
+    assembly.require_room(policy, env)
+    learner = _learner(config, policy, env, progress)
     notes = {**progress.counters(), "heuristic_used_as": assembly.heuristic_uses(config)}
     if folder is None:
         folder = RunFolder.create(config.run_dir, f"{config.env.name}-{config.algo.name}")
@@ -127,21 +130,22 @@ def _begin(
     if warm:
         policy.load_weights(warm)
         save_policy(policy, folder.warm_start, **notes)
-    return folder, policy, examples
+    return folder, policy, learner
 
 
-def _run_trainer(config: RunConfig, env: BatchEnv, examples: list[Example], monitor: Monitor) -> None:
-    policy, progress = monitor.policy, monitor.progress
-    if isinstance(config.algo, SB3Settings):
-        from opsarena.algos.sb3 import train_with_sb3  # only this path needs Stable-Baselines3
+def _learner(config: RunConfig, policy: Policy, env: AnyBatch, progress: Progress) -> Learner | None:
+    """None for Stable-Baselines3, which has a loop of its own."""
+    return None if isinstance(config.algo, SB3Settings) else assembly.new_algorithm(config, policy, env, progress)
 
-        train_with_sb3(config.algo, policy, env, progress, config.seed, monitor.update)
-    elif isinstance(config.algo, SFTSettings):
-        from opsarena.algos.sft import train_with_sft  # and only this one TRL
 
-        train_with_sft(config.algo, policy, examples, progress, config.seed, monitor.update)
-    else:
-        fit(assembly.new_algorithm(config, policy, env, progress), config, monitor)
+def _run_trainer(config: RunConfig, env: AnyBatch, learner: Learner | None, monitor: Monitor) -> None:
+    if learner is not None:
+        fit(learner, config, monitor)
+        return
+    from opsarena.algos.sb3 import train_with_sb3  # only this path needs Stable-Baselines3
+
+    assert not isinstance(env, TextBatch)
+    train_with_sb3(config.algo, monitor.policy, env, monitor.progress, config.seed, monitor.update)
 
 
 def _hold(folder: RunFolder, stack: ExitStack) -> None:

@@ -18,9 +18,9 @@ from opsarena.envs.text.batch import TextBatch
 from opsarena.errors import UsageError
 from opsarena.evaluation.results import Result, compare, write_results
 from opsarena.evaluation.settings import EvalSettings
-from opsarena.policies.actor import as_player
+from opsarena.policies.players import as_player
 from opsarena.policies.sb3_zip import SB3Zip
-from opsarena.policies.store import read_notes
+from opsarena.policies.store import read_notes, require_fit
 from opsarena.report.conversations import conversations_as_text, side_by_side
 from opsarena.report.images import draw_comparison
 from opsarena.report.pages import headline, write_run_report
@@ -30,7 +30,7 @@ from opsarena.report.transcript import transcript
 from opsarena.training.config import RunConfig, flatten, parse_config, read_config
 from opsarena.training.folder import RunFolder
 from opsarena.training.history import read_series
-from opsarena.training.judge import Judge, require_fit
+from opsarena.training.judge import Judge
 from opsarena.training.tracking import Tracker
 
 WIDTH_OF_A_LOG = 160

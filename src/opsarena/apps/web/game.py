@@ -36,7 +36,7 @@ class Game:
             self.env.pose(task_text)
         self.recorder = Recorder(self.env, make_text_view(settings, self.env.spaces))
         if isinstance(policy, Path):
-            require_fit(policy, self.env.spaces)
+            require_fit(policy, self.env)
             player = self.recorder.narrated(read_policy(policy, env=settings), "greedy")
         elif (player := baselines_of(self.env).get(policy)) is None:  # type: ignore[assignment]
             raise unknown("policy", policy, baselines_of(self.env))

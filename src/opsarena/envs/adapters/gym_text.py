@@ -24,7 +24,7 @@ class GymTextEnv(TextEnv):
         self._conversation.say(replies[0])
         observation, reward, terminated, truncated, info = self.env.step(action_of(replies[0]))
         return Outcome(
-            turns={} if terminated else self._turns(observation, info),
+            turns={} if terminated else self._turns(observation, info, answered=not truncated),
             rewards={0: float(reward)},
             costs=costs_in(info),
             ended=bool(terminated or truncated),
@@ -36,9 +36,9 @@ class GymTextEnv(TextEnv):
     def close(self) -> None:
         self.env.close()
 
-    def _turns(self, observation: Any, info: Mapping[str, Any]) -> dict[int, Turn]:
+    def _turns(self, observation: Any, info: Mapping[str, Any], answered: bool = True) -> dict[int, Turn]:
         self._conversation.hear(observation)
-        return {0: self._conversation.turn(info)}
+        return {0: self._conversation.turn(info, answered)}
 
 
 def action_of(reply: Reply) -> str:

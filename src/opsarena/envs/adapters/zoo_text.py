@@ -53,10 +53,10 @@ class ZooTextEnv(TextEnv):
     def close(self) -> None:
         self.env.close()
 
-    def _turn(self, name: Any, observation: Any, info: Info) -> dict[int, Turn]:
+    def _turn(self, name: Any, observation: Any, info: Info, answered: bool = True) -> dict[int, Turn]:
         agent = self._names.index(name)
         self._conversations[agent].hear(observation)
-        return {agent: self._conversations[agent].turn(info)}
+        return {agent: self._conversations[agent].turn(info, answered)}
 
     @abstractmethod
     def _begin(self, seed: int) -> dict[int, Turn]: ...
@@ -74,7 +74,7 @@ class ParallelTextEnv(ZooTextEnv):
         observations, rewards, terminated, truncated, infos = self.env.step(actions)
         for name in actions:
             if truncated[name] and not terminated[name] and name in observations:
-                self._truncated |= self._turn(name, observations[name], infos.get(name, {}))
+                self._truncated |= self._turn(name, observations[name], infos.get(name, {}), answered=False)
         return self._turns(observations, infos), rewards, [infos[name] for name in self._names if name in infos]
 
     def _turns(self, observations: Mapping[Any, Any], infos: Mapping[Any, Info]) -> dict[int, Turn]:
@@ -104,6 +104,6 @@ class TurnTextEnv(ZooTextEnv):
             if not (terminated or truncated):
                 return self._turn(self.env.agent_selection, observation, info)
             if not terminated and observation is not None:
-                self._truncated |= self._turn(self.env.agent_selection, observation, info)
+                self._truncated |= self._turn(self.env.agent_selection, observation, info, answered=False)
             self.env.step(None)
         return {}

@@ -74,6 +74,7 @@ class TextBatch(ABC):
         """Copies of `rows` that meet the same outside events. Valid until this batch forks again."""
         fork = copy(self)
         fork._resize(len(rows))
+        fork._written[:] = self._written[rows]
         fork._copy_episodes(self, rows)
         return fork
 
@@ -101,6 +102,9 @@ class TextBatch(ABC):
     def teachers(self) -> dict[str, TextPlayer]:
         """Players that know what a policy cannot, such as `answers`. They may teach, and are never baselines."""
         return {}
+
+    def note_progress(self, iterations: int, share: float) -> None:  # noqa: B027
+        """How far training has come, for rewards that follow a schedule."""
 
     def close(self) -> None:  # noqa: B027
         """Release whatever the episodes hold."""

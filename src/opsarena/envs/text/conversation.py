@@ -31,13 +31,13 @@ class Conversation:
         content = str(observation) if isinstance(observation, str) else _as_json(observation)
         self.messages.append({"role": role, "content": content})
 
-    def turn(self, info: Mapping[str, Any] | None = None) -> Turn:
-        """`info` may confine the reply, and offer `tools`."""
+    def turn(self, info: Mapping[str, Any] | None = None, answered: bool = True) -> Turn:
+        """`info` may confine the reply, and offer `tools`. The turn at which an episode is cut is not `answered`."""
         info = info or {}
         tools = info.get("tools") or ()
         if not all(isinstance(tool, Mapping) and "function" in tool for tool in tools):
             raise UsageError('info["tools"] must be a list of {"type": "function", "function": {"name": ...}}.')
-        return Turn(tuple(self.messages), tuple(tools), constraint_in(info, "info"))
+        return Turn(tuple(self.messages), tuple(tools), constraint_in(info, "info") if answered else None)
 
 
 def _is_messages(observation: Any) -> bool:

@@ -120,7 +120,7 @@ class Episode:
         """The user's system prompt goes before the environment's own, in one message, as chat templates want it."""
         messages, system = list(turn.messages), self.rules.system_prompt
         if system:
-            own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
+            own = [messages.pop(0)["content"]] if messages and messages[0]["role"] == "system" else []
             messages.insert(0, {"role": "system", "content": "\n\n".join([system, *own])})
         origin = turn.origin or f"{self.rules.label}, {self._where()}"
         return replace(turn, messages=messages, constraint=turn.constraint or self.rules.constraint, origin=origin)

@@ -123,6 +123,12 @@ class PromptsBatch(TextBatch):
         self.trainer_state = TrainerState()  # forks share it
         self._episodes = [Episode(0, grade={})] * size
 
+    def note_progress(self, iterations: int, share: float) -> None:
+        self.trainer_state.global_step, self.trainer_state.max_steps = (
+            iterations,
+            round(iterations / share) if share else 1,
+        )
+
     def held_out(self, stream: range) -> int:
         return len(self.task.data.splits[stream])
 

@@ -13,13 +13,13 @@ from opsarena.policies.llm.memory import estimate, require_memory
 from opsarena.policies.settings import LanguageSettings
 
 
-def load_model(settings: LanguageSettings, device: torch.device, adapters: int = 1) -> tuple[Any, Any]:
+def load_model(settings: LanguageSettings, device: torch.device, adapters: int, writes: bool) -> tuple[Any, Any]:
     """The model and its tokenizer. Code and pickles that come with a model are never run."""
     transformers.logging.disable_progress_bar()
     try:
         config = AutoConfig.from_pretrained(settings.name, trust_remote_code=False)
         dtype = frozen_dtype(settings, device)
-        needed = estimate(config, settings, dtype, adapters, pack_tokens(settings, device))
+        needed = estimate(config, settings, dtype, device, adapters, writes)
         require_memory(settings.name, needed, device)
         model = _load_weights(settings, config, dtype, device)
         tokenizer = AutoTokenizer.from_pretrained(settings.name, trust_remote_code=False)
@@ -29,11 +29,6 @@ def load_model(settings: LanguageSettings, device: torch.device, adapters: int =
         raise _unavailable(settings.name, error) from error
     _make_repeatable(model)
     return model, tokenizer
-
-
-def pack_tokens(settings: LanguageSettings, device: torch.device) -> int:
-    """Attention is quadratic in the size of a pack, which a CPU feels much sooner than a GPU."""
-    return settings.pack_tokens or (448 if device.type == "cpu" else 1024)
 
 
 def _load_weights(settings: LanguageSettings, config: Any, dtype: torch.dtype, device: torch.device) -> Any:

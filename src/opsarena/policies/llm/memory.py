@@ -1,4 +1,4 @@
-"""How much memory training a language model takes, worked out before any weight is loaded."""
+"""How much memory training a language model may use, and takes: worked out before any weight is loaded."""
 
 from typing import Any
 
@@ -8,19 +8,41 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from opsarena.errors import UsageError
+from opsarena.policies.llm.learner import CHUNK_LOGITS
 from opsarena.policies.settings import LanguageSettings
 
 GB = 2**30
 FOUR_BIT_BYTES = 0.5 + 4 / 64  # and a float32 scale for each block of 64
 TRAINED_BYTES = 4 * 4  # in float32: the weight, its gradient and Adam's two moments
 LIBRARIES = 1.0 * GB
+PACK_TOKENS = {"cpu": 640, "cuda": 1024}
+CACHE_BYTES = {"cpu": 1 * GB, "cuda": 2 * GB}
 
 # `estimate` for some presets in `conf/model/` with its frozen weights in float32, in GB and rounded up.
 PRESETS = {"llama3_8b": 11, "gemma_2b": 6, "smollm2_360m": 5, "smollm2_135m": 3}
 
 
-def estimate(config: Any, settings: LanguageSettings, dtype: torch.dtype, adapters: int, tokens: int) -> float:
-    """Bytes: the weights, the optimiser's state, and the activations of a pack of `tokens`."""
+def pack_tokens(settings: LanguageSettings, device: torch.device) -> int:
+    return settings.pack_tokens or PACK_TOKENS[device.type]
+
+
+def cache_tokens(settings: LanguageSettings, config: Any, dtype: torch.dtype, device: torch.device) -> int:
+    """It does not depend on what is free, since how replies are batched decides which are drawn."""
+    return settings.cache_tokens or CACHE_BYTES[device.type] // _cached_bytes(config, dtype)
+
+
+def _cached_bytes(config: Any, dtype: torch.dtype) -> int:
+    """Of one token's keys and values."""
+    text = config.get_text_config()
+    heads = getattr(text, "num_attention_heads", 1)
+    width = getattr(text, "head_dim", None) or text.hidden_size // heads
+    return 2 * text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or heads) * width * dtype.itemsize
+
+
+def estimate(
+    config: Any, settings: LanguageSettings, dtype: torch.dtype, device: torch.device, adapters: int, writes: bool
+) -> float:
+    """Bytes: the weights, the optimiser's state, and the more of the learner's activations and the sampler's cache."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     layers = [module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear | Conv1D)]
@@ -38,10 +60,11 @@ def estimate(config: Any, settings: LanguageSettings, dtype: torch.dtype, adapte
     per_token = 4 * widths
     if settings.checkpointing:
         per_token = 2 * per_token / text.num_hidden_layers + dtype.itemsize * text.hidden_size * text.num_hidden_layers
-    if settings.decoding == "free":
-        per_token += 4 * 4 * text.vocab_size  # the logits, and the steps from them to the entropy
+    tokens = pack_tokens(settings, device)
+    logits = writes * 4 * 4 * min(tokens * text.vocab_size, CHUNK_LOGITS)  # and the steps from them to the entropy
+    cache = (1 + writes) * cache_tokens(settings, config, dtype, device) * _cached_bytes(config, dtype)
     unpacked = four_bit * 2 * 4 * max(shape.numel() for shape in shapes)
-    return LIBRARIES + weights + unpacked + tokens * per_token
+    return LIBRARIES + weights + unpacked + max(tokens * per_token + logits, cache)
 
 
 def available(device: torch.device) -> int:

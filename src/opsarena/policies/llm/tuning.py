@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,12 @@ class Adapters(nn.Module):
         for name in self.names[1:]:
             self.model.add_adapter(name, deepcopy(self.model.peft_config[self.names[0]]))
         self._layers = [module for module in base.modules() if isinstance(module, LoraLayer)]
-        self._trainable = [weight for name, weight in base.named_parameters() if ".lora_" in name]
+        for layer in self._layers:
+            if type(layer.base_layer) is nn.Linear and layer.base_layer.weight.dtype == torch.float32:
+                layer.forward = partial(_fused_forward, layer)
+        self._trainable = {name: weight for name, weight in self.model.named_parameters() if ".lora_" in name}
+        self._frozen: list[Tensor] = []
+        self._references: list[list[str]] = [[] for _ in self.names]  # the adapters of each one's reference
         self._active: list[str] | None = None
         self.tuned(0)
 
@@ -49,18 +55,29 @@ class Adapters(nn.Module):
         """The model, computing with one adapter until it is asked for another."""
         return self._activate([self.names[index]])
 
-    def keep_original(self) -> None:
-        """The base is frozen, so there is nothing to keep."""
+    def keep_reference(self, base: bool) -> None:
+        """Freeze a copy of each adapter as it is now, unless the reference is the `base`, or no different from it."""
+        if base or not any(weight.any() for name, weight in self._trainable.items() if "lora_B" in name):
+            return
+        for index, name in enumerate(self.names):
+            self._references[index] = [copy := f"reference_{name}"]
+            self.model.add_adapter(copy, deepcopy(self.model.peft_config[name]))
+            for key, weight in self.model.named_parameters():
+                if f".{copy}." in key:
+                    weight.data = self._trainable[key.replace(f".{copy}.", f".{name}.")].detach().clone()
+                    self._frozen.append(weight)
+        self._active = None
+        self.tuned(0)
 
-    def original(self) -> Any:
-        return self._activate([])
+    def reference(self, index: int) -> Any:
+        return self._activate(self._references[index])
 
     def weights(self) -> dict[str, Tensor]:
-        return {name: weight.detach() for name, weight in self.model.named_parameters() if ".lora_" in name}
+        return {name: weight.detach() for name, weight in self._trainable.items()}
 
     def write(self, folder: Path) -> None:
         """PEFT's own layout: a shared adapter in `folder`, and an agent's in a folder under it."""
-        self.model.save_pretrained(folder, save_embedding_layers=False)
+        self.model.save_pretrained(folder, selected_adapters=self.names, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
 
     def read(self, folder: Path) -> dict[str, Tensor]:
@@ -75,8 +92,10 @@ class Adapters(nn.Module):
             self._active = names
             for layer in self._layers:
                 layer.set_adapter(names)
-            for weight in self._trainable:  # PEFT freezes the others, which would drop their pending gradients
+            for weight in self._trainable.values():  # PEFT freezes the others, and would drop their pending gradients
                 weight.requires_grad_(True)
+            for weight in self._frozen:
+                weight.requires_grad_(False)
         return self.model.get_base_model()
 
     def _replayed_alike(self) -> tuple[AbstractContextManager, AbstractContextManager]:
@@ -90,6 +109,15 @@ class Adapters(nn.Module):
         return nullcontext(), replay(self._active)
 
 
+def _fused_forward(layer: Any, inputs: Tensor) -> Tensor:
+    """What PEFT's layer computes, with the adapter's product scaled and added by the same kernel."""
+    outputs = nn.functional.linear(inputs.flatten(0, -2), layer.base_layer.weight, layer.base_layer.bias)
+    for name in layer.active_adapters:
+        narrow = nn.functional.linear(inputs.flatten(0, -2), layer.lora_A[name].weight)
+        outputs = torch.addmm(outputs, narrow, layer.lora_B[name].weight.T, alpha=layer.scaling[name])
+    return outputs.view(*inputs.shape[:-1], -1)
+
+
 class AllWeights(nn.Module):
     def __init__(self, base: Any, settings: LanguageSettings) -> None:
         super().__init__()
@@ -101,10 +129,11 @@ class AllWeights(nn.Module):
     def tuned(self, index: int) -> Any:
         return self.model
 
-    def keep_original(self) -> None:
+    def keep_reference(self, base: bool) -> None:
+        """No weight is frozen, so the reference is always a copy of them all as they are now."""
         self._originals = [deepcopy(self.model).requires_grad_(False)]
 
-    def original(self) -> Any:
+    def reference(self, index: int) -> Any:
         return self._originals[0].to(self.model.device)
 
     def weights(self) -> dict[str, Tensor]:

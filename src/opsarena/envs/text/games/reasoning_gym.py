@@ -1,8 +1,9 @@
 """reasoning-gym's generated problems: one question, one reply, and the task's own scorer."""
 
 import json
+import random
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any
@@ -59,7 +60,7 @@ class Problems:
         """Where questions repeat, each held-out one is listed once, so that an evaluation counts it once."""
         if len(dict(self._sample)) == SAMPLE:
             return {}
-        distinct = dict(map(self._draw, range(CENSUS)))
+        distinct = dict(self._draws(range(CENSUS)))
         return {
             stream: [problem for question, problem in distinct.items() if stream_of_question(question) == stream]
             for stream in (VALIDATION, TEST)
@@ -78,7 +79,7 @@ class Problems:
 
     @cached_property
     def _sample(self) -> list[tuple[str, Problem]]:
-        return list(map(self._draw, range(SAMPLE)))
+        return self._draws(range(SAMPLE))
 
     def _named(self, seed: int) -> Problem:
         stream = stream_of_seed(seed)
@@ -89,12 +90,19 @@ class Problems:
         return listed[seed % len(listed)]
 
     def _draw(self, index: int) -> tuple[str, Problem]:
-        with GlobalRandom(index).in_use():
-            try:
-                problem = self._dataset[index]
-            except IndexError:  # a few tasks plan all their problems when they are made
-                problem = self._create(seed=index)[0]
-        return problem["question"], problem
+        return self._draws([index])[0]
+
+    def _draws(self, indices: Iterable[int]) -> list[tuple[str, Problem]]:
+        problems = []
+        with GlobalRandom(0).in_use():
+            for index in indices:
+                random.seed(index)
+                np.random.seed(index)  # noqa: NPY002
+                try:
+                    problems.append(self._dataset[index])
+                except IndexError:  # a few tasks plan all their problems when they are made
+                    problems.append(self._create(seed=index)[0])
+        return [(problem["question"], problem) for problem in problems]
 
 
 @cache

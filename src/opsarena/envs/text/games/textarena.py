@@ -53,15 +53,17 @@ class GameSource:
         return deepcopy(self._unplayed, {id(part): copy(part) for part in parts if _is_word_list(part)})
 
     def _fewest_players(self) -> int:
-        """A game does not say how many it takes, but refuses other numbers."""
+        """A game does not say how many it takes, but refuses other numbers. A free-for-all needs two."""
         refusals = []
         for players in range(1, MOST_PLAYERS + 1):
             game = self.new_game()
             try:
                 game.reset(num_players=players, seed=0)
-                return int(game.state.num_players)
             except (AssertionError, ValueError) as error:
                 refusals.append(error)
+                continue
+            if game.state.num_players > 1 or not isinstance(game.state, textarena.FFAMultiPlayerState):
+                return int(game.state.num_players)
         raise refusals[0]
 
 

@@ -1,0 +1,114 @@
+"""Replies that are picked from a list: for each field a trie of tokens, in which only the forks need the model.
+
+A choice's probability is the product, over the forks on its way, of a softmax over the tokens that are legal there.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opsarena.errors import UsageError
+from opsarena.policies.distribution import IMPOSSIBLE
+from opsarena.policies.llm.readers import Reader
+from opsarena.policies.llm.tree import Span, Tokens
+
+
+class Fork(NamedTuple):
+    """A point at which legal choices part ways."""
+
+    prefix: Tokens  # the choice's words so far
+    options: Tokens  # the tokens that may come next
+    choices: list[list[int]]  # for each of those, the choices that it leads towards
+
+
+def forks_of(replies: dict[int, Tokens], depth: int = 0) -> list[Fork]:
+    """All the forks among `replies`, which agree on their first `depth` tokens. None may begin another."""
+    if len(replies) < 2:
+        return []
+    while len({tokens[depth] for tokens in replies.values()}) == 1:
+        depth += 1
+    branches: defaultdict[int, dict[int, Tokens]] = defaultdict(dict)
+    for choice, tokens in replies.items():
+        branches[tokens[depth]][choice] = tokens
+    fork = Fork(next(iter(replies.values()))[:depth], tuple(branches), [list(branch) for branch in branches.values()])
+    return [fork, *(deeper for branch in branches.values() for deeper in forks_of(branch, depth + 1))]
+
+
+class Trie:
+    """The tokens of each field's choices. Each choice is tokenised by itself, so no token straddles two fields."""
+
+    def __init__(self, fields: Sequence[Sequence[str]], encode: Callable[[str, bool], list[int]], end: int) -> None:
+        """`encode` is told whether its text is the first of the reply."""
+        self.tokens = [[tuple(encode(text, not field)) for text in words] for field, words in enumerate(fields)]
+        for field, choices in enumerate(self.tokens):
+            # What closes a field keeps a choice such as "1" from being the beginning of "10".
+            closing = [end] if field == len(fields) - 1 else encode(";", False) * _one_begins_another(choices)
+            choices[:] = [(*tokens, *closing) for tokens in choices]
+            if _one_begins_another(choices):
+                raise UsageError(f"The model's tokenizer cannot tell these replies apart: {list(fields[field])[:8]}.")
+        self.longest = sum(max(map(len, choices)) for choices in self.tokens)
+        self.forks = lru_cache(maxsize=4096)(self._forks)
+
+    def reply(self, choices: Sequence[int]) -> Tokens:
+        """The tokens for a choice in each of the first fields."""
+        return sum((tokens[choice] for tokens, choice in zip(self.tokens, choices, strict=False)), ())
+
+    def _forks(self, field: int, legal: tuple[int, ...]) -> list[Fork]:
+        return forks_of({choice: self.tokens[field][choice] for choice in legal})
+
+
+class Blank(NamedTuple):
+    """A field that is to be filled in."""
+
+    context: Tokens  # the prompt, and the reply before this field
+    trie: Trie
+    field: int
+    legal: tuple[int, ...]
+
+    @property
+    def forks(self) -> list[Fork]:
+        return self.trie.forks(self.field, self.legal)
+
+    @property
+    def spans(self) -> list[Span]:
+        return [Span(self.context + fork.prefix) for fork in self.forks]
+
+
+class Blanks:
+    """Many blanks, of which equal ones are worked out once."""
+
+    def __init__(self, blanks: Sequence[Blank]) -> None:
+        self._distinct: dict[Blank, int] = {}
+        self._places = [self._distinct.setdefault(blank, len(self._distinct)) for blank in blanks]
+        self.spans = [span for blank in self._distinct for span in blank.spans]
+
+    def log_probs(self, reader: Reader, outputs: Tensor, temperature: float) -> Tensor:
+        """[blanks, most choices], from the `outputs` for `spans`. A choice with no rival has probability one."""
+        width = max(len(blank.trie.tokens[blank.field]) for blank in self._distinct)
+        log_probs = torch.full((len(self._distinct), width), IMPOSSIBLE)
+        options: list[Tensor] = []
+        steps = []
+        for blank, row in self._distinct.items():
+            log_probs[row, list(blank.legal)] = 0.0
+            for fork in blank.forks:
+                ways = enumerate(fork.choices)
+                steps += [(row, choice, len(options), option) for option, choices in ways for choice in choices]
+                options.append(torch.tensor(fork.options))
+        log_probs = log_probs.to(reader.device)
+        if steps:
+            padded = torch.nn.utils.rnn.pad_sequence(options, True, -1).to(reader.device)
+            tokens, columns = padded.clamp(min=0).unique(return_inverse=True)
+            logits = reader.logits(outputs, tokens).gather(1, columns) / temperature
+            at_forks = torch.where(padded >= 0, logits, IMPOSSIBLE).log_softmax(dim=1)
+            rows, choice, fork_at, option = padded.new_tensor(steps).T
+            log_probs = log_probs.index_put((rows, choice), at_forks[fork_at, option], accumulate=True)
+        return log_probs[self._places]
+
+
+def _one_begins_another(choices: Sequence[Tokens]) -> bool:
+    return any(longer[: len(shorter)] == shorter for shorter, longer in pairwise(sorted(choices)))

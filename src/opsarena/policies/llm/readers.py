@@ -1,0 +1,196 @@
+"""Run a model over many token sequences: as one tree if its architecture allows, and else one by one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from opsarena.policies.llm import attention
+from opsarena.policies.llm.attention import KeysAndValues, RowsPlan, TreePlan
+from opsarena.policies.llm.tree import Span, Tokens, TokenTree
+
+Stream = Callable[[Sequence[int], Sequence[int]], Tensor]
+"""Given the rows that go on, in their new order, and the next token of each: the outputs for those tokens."""
+
+
+class Reader(ABC):
+    """A model reading. An output is a row for one position, from which its `states` and `logits` follow.
+
+    With `pass_tokens` a reader may be asked again and again, and reads that many tokens at a time. Without, ask once.
+    """
+
+    def __init__(self, activate: Callable[[], Any], pass_tokens: int | None = None) -> None:
+        """`activate` returns the model, once it has made the right adapter the active one."""
+        self.activate, self.pass_tokens, self.model = activate, pass_tokens, activate()
+        self.head, self.device = self.model.get_output_embeddings(), self.model.device
+        self.vocabulary = self.head.out_features
+
+    @property
+    def remembered(self) -> int:
+        """The tokens whose keys and values it holds."""
+        return 0
+
+    @abstractmethod
+    def read(self, spans: Sequence[Span]) -> Tensor:
+        """The outputs for each span in turn."""
+
+    @abstractmethod
+    def stream(self, prompts: Sequence[Tokens], room: int) -> Stream:
+        """Continue prompts that have been read, by up to `room` tokens each."""
+
+    @abstractmethod
+    def states(self, outputs: Tensor) -> Tensor:
+        """The last hidden states."""
+
+    @abstractmethod
+    def logits(self, outputs: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """In float32, for `tokens` or else for the whole vocabulary."""
+
+
+class TreeReader(Reader):
+    """Reads each node once, and applies the output head only where it is asked to."""
+
+    def __init__(self, activate: Callable[[], Any], pass_tokens: int | None = None) -> None:
+        super().__init__(activate, pass_tokens)
+        self._tree = TokenTree()
+        self._cache: KeysAndValues | None = {} if pass_tokens else None
+        self._outputs = torch.zeros(0, device=self.device)
+        config = self.model.config.get_text_config()
+        self._cap = getattr(config, "final_logit_softcapping", None)
+        self._scale = _given(config, "logit_scale") * _given(config, "lm_head_multiplier")
+        self._scale /= _given(config, "logits_scaling")
+
+    @property
+    def remembered(self) -> int:
+        return len(self._tree)
+
+    def read(self, spans: Sequence[Span]) -> Tensor:
+        tree, known = self._tree, len(self._tree)
+        nodes = np.concatenate([tree.add(tokens)[-count:] for tokens, count in spans])
+        if len(tree) > known:
+            size, outputs = self.pass_tokens or len(tree), [self._outputs] * bool(known)
+            for start in range(known, len(tree), size):
+                stop = min(len(tree), start + size)
+                plan = TreePlan(tree, start, stop, self._cache, self.device)
+                outputs.append(self._pass([tree.tokens[start:stop]], [tree.depths[start:stop]], plan)[0])
+            self._outputs = torch.cat(outputs)
+        return self._outputs.index_select(0, torch.from_numpy(nodes).to(self.device))
+
+    def stream(self, prompts: Sequence[Tokens], room: int) -> Stream:
+        assert self._cache is not None
+        plan = RowsPlan(self._cache, list(map(self._tree.add, prompts)), room, self.device)
+        lengths = list(map(len, prompts))
+
+        def advance(order: Sequence[int], tokens: Sequence[int]) -> Tensor:
+            plan.advance(order)
+            lengths[:] = [lengths[row] + 1 for row in order]
+            return self._pass([[token] for token in tokens], [[length - 1] for length in lengths], plan)[:, 0]
+
+        return advance
+
+    def states(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def logits(self, outputs: Tensor, tokens: Tensor | None = None) -> Tensor:
+        head = self.head
+        if type(head) is not nn.Linear:  # it has an adapter, or is quantised
+            self.activate()
+            logits = head(outputs).float()[:, slice(None) if tokens is None else tokens]
+        elif tokens is None:
+            logits = head(outputs).float()
+        else:
+            with torch.autocast(self.device.type, enabled=False):
+                logits = outputs.float() @ head.weight[tokens].float().T
+            logits = logits if head.bias is None else logits + head.bias[tokens]
+        logits = logits if self._scale == 1 else logits * self._scale
+        return self._cap * (logits / self._cap).tanh() if self._cap else logits
+
+    def _pass(self, tokens: list[list[int]], positions: list[list[int]], plan: TreePlan | RowsPlan) -> Tensor:
+        input_ids, position_ids = torch.tensor([tokens, positions], device=self.device)
+        body = self.activate().base_model
+        return body(input_ids=input_ids, position_ids=position_ids, use_cache=False, plan=plan).last_hidden_state
+
+
+class PlainReader(Reader):
+    """The same answers from the model's ordinary forward pass, with a sequence for each leaf of the tree.
+
+    It keeps nothing from one pass to the next. An output is a hidden state followed by the logits.
+    """
+
+    def read(self, spans: Sequence[Span]) -> Tensor:
+        leaves: list[Tokens] = []
+        leaf_of = {}
+        for tokens in sorted({span.tokens for span in spans}, reverse=True):  # each comes right after one it begins
+            if not leaves or leaves[-1][: len(tokens)] != tokens:
+                leaves.append(tokens)
+            leaf_of[tokens] = len(leaves) - 1
+        places = [(leaf_of[tokens], at) for tokens, count in spans for at in range(len(tokens) - count, len(tokens))]
+        leaf, position = torch.tensor(places, device=self.device).T
+        size = max(1, self.pass_tokens // max(map(len, leaves))) if self.pass_tokens else len(leaves)
+        outputs = []
+        for start in range(0, len(leaves), size):
+            own = leaf // size == start // size
+            outputs.append(self._pass(leaves[start : start + size], leaf[own] - start, position[own]))
+        return torch.cat(outputs)[(leaf // size).argsort(stable=True).argsort()]
+
+    def stream(self, prompts: Sequence[Tokens], room: int) -> Stream:
+        contexts = list(prompts)
+
+        def advance(order: Sequence[int], tokens: Sequence[int]) -> Tensor:
+            contexts[:] = [(*contexts[row], token) for row, token in zip(order, tokens, strict=True)]
+            return self.read([Span(context) for context in contexts])
+
+        return advance
+
+    def states(self, outputs: Tensor) -> Tensor:
+        return outputs[:, : -self.vocabulary]
+
+    def logits(self, outputs: Tensor, tokens: Tensor | None = None) -> Tensor:
+        return outputs[:, -self.vocabulary :][:, slice(None) if tokens is None else tokens]
+
+    def _pass(self, sequences: Sequence[Tokens], sequence: Tensor, position: Tensor) -> Tensor:
+        padded = nn.utils.rnn.pad_sequence(list(map(torch.tensor, sequences)), True, -1).to(self.device)
+        positions, which = position.unique(return_inverse=True)
+        output = self.activate()(
+            input_ids=padded.clamp(min=0),
+            attention_mask=(padded >= 0).long(),
+            use_cache=False,
+            logits_to_keep=positions,
+            output_hidden_states=True,
+        )
+        logits = output.logits[sequence, which if output.logits.shape[1] == len(positions) else position]
+        return torch.cat([output.hidden_states[-1][sequence, position].float(), logits.float()], dim=1)
+
+
+@torch.no_grad()
+def choose_reader(model: Any) -> type[Reader]:
+    """Switches the model to our attention if it supports that, and if a trial then agrees with its ordinary pass."""
+    if not attention.supports(model):
+        return PlainReader
+    words = torch.randint(
+        model.get_input_embeddings().num_embeddings, (30,), generator=torch.Generator().manual_seed(0)
+    )
+    stem, left, right = (tuple(part.tolist()) for part in words.chunk(3))
+    spans = [Span(stem + left), Span(stem + right[:3]), Span(stem + right[:4])]
+    plain = PlainReader(lambda: model)
+    expected, ordinary = plain.logits(plain.read(spans)), model.config._attn_implementation
+    model.set_attn_implementation(attention.IMPLEMENTATION)
+    try:
+        tree = TreeReader(lambda: model, pass_tokens=len(stem) + 2)
+        outputs = tree.read(spans[:2])
+        written = tree.stream([span.tokens for span in spans[:2]], room=1)([1], [right[3]])
+        error = (tree.logits(torch.cat([outputs, written])) - expected).abs().max() / expected.abs().max()
+    except (RuntimeError, ValueError, TypeError, AttributeError, KeyError):  # its layers do not take the plan
+        error = torch.inf
+    if error <= (1e-3 if model.dtype == torch.float32 else 5e-2):
+        return TreeReader
+    model.set_attn_implementation(ordinary)
+    return PlainReader
+
+
+def _given(config: Any, factor: str) -> float:
+    value = getattr(config, factor, None)
+    return value if isinstance(value, int | float) else 1.0

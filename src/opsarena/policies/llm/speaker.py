@@ -1,0 +1,48 @@
+"""A language model replying in a batch of conversations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from opsarena.envs.text.types import Replies, Reply, Turns
+from opsarena.policies.base import Policy
+from opsarena.policies.llm.samples import Request, Sample
+from opsarena.types import Bools
+
+if TYPE_CHECKING:
+    from opsarena.policies.llm.policy import LanguagePolicy
+
+
+class Speaker:
+    """A `TextRule`, greedy without a generator. It is good until the policy's weights change."""
+
+    def __init__(self, policy: Policy, generator: torch.Generator | None) -> None:
+        self.policy: LanguagePolicy = policy  # type: ignore[assignment]
+        self.sampler, self.generator = self.policy.sampler(), generator
+        self.latest: list[Sample] = []  # for the agents who were active when it was last called
+
+    def __call__(self, observation: Turns) -> Replies:
+        self.latest = self.sample(self.requests(observation, observation.active))
+        return self.replies(self.latest, observation.active)
+
+    def requests(self, observation: Turns, who: Bools) -> list[Request]:
+        pairs = zip(observation.turns[who], who.nonzero()[1].tolist(), strict=True)
+        return [self.policy.request(turn, agent) for turn, agent in pairs]
+
+    def sample(self, requests: Sequence[Request]) -> list[Sample]:
+        return list(map(Sample, requests, self.sampler.sample(requests, self.generator)))
+
+    def reply(self, sample: Sample) -> Reply:
+        request, completion = sample
+        if completion.choices is None:
+            return self.policy.chat.reply(completion.tokens, completion.finish_reason, request.turn.tools)
+        return Reply(request.choices.text(completion.choices), tokens=completion.tokens, choices=completion.choices)
+
+    def replies(self, samples: Sequence[Sample], who: Bools) -> Replies:
+        replies = np.full(who.shape, None, dtype=object)
+        replies[who] = list(map(self.reply, samples))
+        return replies

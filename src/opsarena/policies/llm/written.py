@@ -1,0 +1,63 @@
+"""The distribution of a written reply's next token. The sampler and the learner both get it from here."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from opsarena.policies.distribution import IMPOSSIBLE
+from opsarena.policies.llm.readers import Reader
+
+Allowed = NDArray[np.uint8] | None
+"""A bit for each token of the vocabulary, lowest first. None allows them all."""
+
+FEW = 0.25  # if no more than this share of the vocabulary is allowed, the head is applied to those tokens alone
+
+
+class NextToken(NamedTuple):
+    log_probs: Tensor  # [rows, columns]
+    tokens: Tensor | None  # [columns], in order; None if the columns are the whole vocabulary
+
+    @classmethod
+    def after(cls, reader: Reader, outputs: Tensor, allowed: Sequence[Allowed], temperature: float) -> Self:
+        """Renormalised over what each row allows."""
+        mask = tokens = None
+        if any(bits is not None for bits in allowed):
+            everything = np.full(_bytes(reader.vocabulary), 255, dtype=np.uint8)
+            packed = np.stack([everything if bits is None else bits[: len(everything)] for bits in allowed])
+            columns = np.flatnonzero(_unpacked(np.bitwise_or.reduce(packed), reader.vocabulary))
+            if len(columns) <= FEW * reader.vocabulary:
+                flags = (packed[:, columns // 8] >> (columns % 8).astype(np.uint8)) & 1
+                tokens = torch.from_numpy(columns).to(reader.device)
+            else:
+                flags = _unpacked(packed, reader.vocabulary)
+            mask = torch.from_numpy(flags).to(reader.device).bool()
+        logits = reader.logits(outputs, tokens)
+        logits = logits if temperature == 1 else logits / temperature
+        return cls((logits if mask is None else logits.add(~mask, alpha=IMPOSSIBLE)).log_softmax(dim=1), tokens)
+
+    def tokens_at(self, columns: Tensor) -> Tensor:
+        return columns if self.tokens is None else self.tokens[columns]
+
+    def columns_of(self, tokens: Tensor) -> Tensor:
+        return tokens if self.tokens is None else torch.searchsorted(self.tokens, tokens)
+
+    def truncated(self, top_k: int, top_p: float, vocabulary: int) -> tuple[Self, list[Allowed]]:
+        """Over the likeliest tokens alone; and those tokens. Found anew after an update, they could omit a sample."""
+        likeliest, columns = self.log_probs.topk(min(top_k, self.log_probs.shape[1]), dim=1)
+        probabilities = likeliest.softmax(dim=1)
+        kept = (probabilities.cumsum(dim=1) - probabilities < top_p) & (likeliest > IMPOSSIBLE / 2)
+        logits = torch.full_like(self.log_probs, IMPOSSIBLE).scatter(1, columns, likeliest.where(kept, IMPOSSIBLE))
+        flags = kept.new_zeros(len(kept), vocabulary).scatter(1, self.tokens_at(columns), kept).cpu().numpy()
+        return self._replace(log_probs=logits.log_softmax(dim=1)), list(np.packbits(flags, axis=1, bitorder="little"))
+
+
+def _bytes(bits: int) -> int:
+    return -(-bits // 8)
+
+
+def _unpacked(packed: NDArray[np.uint8], count: int) -> NDArray[np.uint8]:
+    return np.unpackbits(packed, axis=-1, count=count, bitorder="little")

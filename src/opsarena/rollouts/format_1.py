@@ -1,0 +1,26 @@
+"""Read a checkpoint in which a language model's past turns were kept as numbers, as a network's memory is."""
+
+from typing import Any
+
+import numpy as np
+
+from opsarena.envs.adapters.format_1 import released_width, split_features
+from opsarena.envs.text.view import Past, Translator
+from opsarena.types import Floats
+
+
+def with_pasts(state: dict[str, Any], translator: Translator) -> dict[str, Any]:
+    """An arena's state, with its `memory` put into words. A turn was a 1, its features and its action."""
+    spaces, agents = translator.spaces, len(translator.spaces.layout.agents)
+    width = released_width(spaces)
+
+    def past(agent: int, turns: Floats) -> Past:
+        lines = []
+        for turn in turns[turns[:, 0] > 0]:
+            features, texts = split_features(spaces, turn[1 : 1 + width], agent)
+            lines.append([translator.view.describe(features, agent, *texts), translator.said(agent, turn[1 + width :])])
+        return lines
+
+    shape = len(translator.pasts), agents, translator.history, 1 + width + spaces.layout.action_size
+    pasts = [[past(*each) for each in enumerate(team)] for team in np.reshape(state["memory"].numpy(), shape)]
+    return state | {"env": state["env"] | {"pasts": pasts}}

@@ -1,0 +1,35 @@
+"""A language model that keeps its decisions as it plays."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opsarena.envs.text.types import Replies, Turns
+from opsarena.policies.base import Record
+from opsarena.policies.llm.samples import Sample, Samples
+from opsarena.policies.llm.speaker import Speaker
+from opsarena.types import Bools
+
+
+class TextRecording:
+    def __init__(self, speaker: Speaker, together: int | None) -> None:
+        """The replies of each `together` neighbouring episodes share a minibatch. With None, no two need to."""
+        self.speaker, self.together = speaker, together
+        self._samples: list[Sample] = []
+        self._envs: list[int] = []
+        self._values: list[Tensor] = []
+
+    def __call__(self, observation: Turns) -> Replies:
+        replies = self.speaker(observation)
+        self._samples += self.speaker.latest
+        self._envs += observation.active.nonzero()[0].tolist()
+        self._values.append(self.speaker.sampler.values([sample.request for sample in self.speaker.latest]))
+        return replies
+
+    def values(self, observation: Turns, who: Bools) -> Tensor:
+        return self.speaker.sampler.values(self.speaker.requests(observation, who))
+
+    def record(self) -> Record:
+        labels = np.array(self._envs) // self.together if self.together else np.arange(len(self._envs))
+        samples = Samples(self._samples, labels)
+        return Record(samples, samples.log_probs(self.speaker.policy.device), torch.cat(self._values))
