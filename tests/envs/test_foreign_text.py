@@ -65,3 +65,11 @@ def test_text_observations_pass_through_to_a_language_model(tiny_model):
     words = "algo.groups=branch algo.learning_rate=0.003 algo.entropy_bonus=0.5 total_steps=240"
     assert mean(train(f"algo=grpo model.name={tiny_model()} {toy('Riddle')} {words}")) == 1
     assert [load_policy("run").act(text) for text in ("Go left!", "Go right hé!")] == [0, 1]
+
+
+def test_a_resumed_episode_must_say_the_same_words():
+    env = make_env(ForeignSettings(id="support.toys:Riddle"), 2)
+    env.reset(np.array([0, 1]))
+    assert env.fork(np.array([1, 0])).observe().texts.tolist() == [[("Go left!",)], [("Go right hé!",)]]
+    with pytest.raises(UsageError, match="another episode"):
+        env.load_state_dict(env.state_dict() | {"seeds": np.array([1, 0])})

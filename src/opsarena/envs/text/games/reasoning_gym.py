@@ -45,7 +45,7 @@ class Problems:
         try:
             self._dataset = self._create(seed=0)
             self._draw(0)
-        except (AssertionError, TypeError, ValueError) as error:
+        except (AssertionError, AttributeError, TypeError, ValueError) as error:
             raise UsageError(f"{task} cannot make problems with env.kwargs={dict(kwargs)}: {error}") from error
 
     def score(self, answer: str, problem: Problem) -> float | None:
