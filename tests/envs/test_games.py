@@ -216,3 +216,8 @@ def test_a_task_with_no_question_to_hold_out_is_refused():
     env = started("reasoning_gym", "lcm", kwargs={"min_value": 1, "max_value": 2})
     with pytest.raises(UsageError, match="too few different questions"):
         env.held_out(VALIDATION), env.held_out(TEST)
+
+
+def test_the_guard_on_formulas_passes_a_tasks_own_answers():
+    env = started("reasoning_gym", "intermediate_integration", 8)
+    assert played(env, baseline(env, "answers"), range(8))["metrics/solved"].all()

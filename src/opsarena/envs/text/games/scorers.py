@@ -8,8 +8,8 @@ from typing import Any
 Scorer = Callable[[str | None, dict[str, Any]], float]
 
 _LITERAL_NODES = (ast.Expression, ast.Constant, ast.List, ast.Tuple, ast.Name, ast.Load, ast.UnaryOp, ast.USub)
-_FUNCTIONS = "a?(?:sin|cos|tan|sec|csc|cot)h?|exp|log|ln|sqrt|Abs|pi"
-_FORMULA = re.compile(rf"(?:[\d\s+\-*/^()]|\.(?=\d)|\b(?:[A-Za-z]|{_FUNCTIONS})\b)*", re.ASCII)
+_FUNCTIONS = "a?(?:sin|cos|tan|sec|csc|cot)h?|exp|log|ln|sqrt|Abs|Integral|pi"
+_FORMULA = re.compile(rf"(?:[\d\s+\-*/^(),]|\.(?=\d)|\b(?:[A-Za-z]|{_FUNCTIONS})\b)*", re.ASCII)
 
 
 def _is_inert(answer: str) -> bool:
