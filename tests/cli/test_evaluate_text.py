@@ -130,3 +130,15 @@ def test_a_split_too_small_for_an_interval_is_refused_before_training(tiny_model
     words = f"algo=grpo model.name={tiny_model()} env=prompts env.data=data env.rewards=[exact_match]"
     assert "has 1 test problem" in refusal(train, words)
     assert not Path("run").exists()
+
+
+def test_a_sweep_ranks_an_endpoint_that_its_saved_runs_cannot_call_untrusted(tiny_model):
+    model = f"algo=grpo model.name={tiny_model()} model.max_new_tokens=2 algo.envs=1 algo.group_size=2 total_steps=2"
+    with endpoint(lambda request: completion(add(request["messages"]))) as (url, requests):
+        swept = train(f"-m {write_sums()} {model} eval.episodes=2 seed=0,1 {at('big', url)}")
+        assert next(iter(swept["tasks"]["sums"]["policies"])) == "big"
+        assert len(requests) == 2 * 2  # the tests' episodes, and none of validation
+        assert "eval.endpoints.big.url" in refusal(evaluate, "run=run/0")
+        assert "big" not in evaluate("run=run/0 eval.endpoints={}")["policies"]
+        assert len(requests) == 2 * 2
+        assert evaluate("run=run trust_code=true", "again") == swept

@@ -29,7 +29,7 @@ SERVER = {"url": "http://127.0.0.1:1/v1", "model": "m"}
         ({"name": "textarena", "id": "Nim-v0", "opponent": "random"}, {}, "", []),
         ({"name": "textarena", "id": "Nim-v0", "opponent": "mine:play"}, {}, "", ["env.opponent"]),
         ({"name": "textarena", "id": "mine:Game"}, {}, "", ["env.id"]),
-        ({"name": "gem", "id": "game:GuessTheNumber-v0"}, {}, "", []),
+        ({"name": "gem", "id": "game:GuessTheNumber-v0-easy"}, {}, "", []),
         ({"name": "gem", "id": "code:Taco8k"}, {}, "", ["env.id"]),
         ({"name": "reasoning_gym", "id": "chain_sum"}, {}, "", []),
         ({"name": "reasoning_gym", "id": "countdown"}, {}, "", ["env.id"]),

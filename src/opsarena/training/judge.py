@@ -17,6 +17,7 @@ from opsarena.envs.tally import Episodes
 from opsarena.envs.text.batch import TextBatch
 from opsarena.envs.text.settings import PromptsSettings
 from opsarena.envs.text.types import replying
+from opsarena.envs.text.view import worded
 from opsarena.errors import UsageError
 from opsarena.evaluation.endpoint_player import EndpointPlayer
 from opsarena.evaluation.episodes import AnyPlayer, play
@@ -120,8 +121,6 @@ class Judge:
         answer = partial(endpoint.answer, mode=mode)
         if isinstance(self.env, TextBatch):
             return lambda env, rng: replying(answer)
-        from opsarena.envs.text.view import worded
-
         if isinstance(model, LanguageSettings):
             return worded(answer, self.env_settings, model.history, model.decoding == "free", model.reasoning)
         return worded(answer, self.env_settings)

@@ -44,7 +44,9 @@ def run_job(make_config: Callable[[], RunConfig], job: RunFolder) -> float:
     from opsarena.training.run import train
 
     try:
-        config = replace(self_contained(make_config()), run_dir=str(job.path))
+        config = replace(self_contained(make_config(), new=False), run_dir=str(job.path))
+        if not job.config.exists() or parse_config(read_config(job.config)).env != config.env:
+            config = self_contained(config, new=True)  # unless the job was saved without a new run's wording
         _require_same(config, job)
         record = _write_status if leads(config.trainer) else lambda *_, **__: None  # srun may start several ranks
         if _status(job).get("finished"):
