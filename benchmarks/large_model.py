@@ -74,7 +74,7 @@ if __name__ == "__main__":
         state = torch.load(checkpoint, weights_only=True)["algorithm"]
         assert state["progress"]["counters"]["iterations"] == 2
         assert all(".lora_" in name and weight.any() for name, weight in state["policy"].items())
-        settings = parse_config(composed(words)).model
-        needed = estimate(config, settings, frozen_dtype(settings, torch.device("cpu")), 1, settings.pack_tokens)
+        settings, cpu = parse_config(composed(words)).model, torch.device("cpu")
+        needed = estimate(config, settings, frozen_dtype(settings, cpu), cpu, adapters=1, writes=False)
         sizes = {"peak": peak, "estimate": needed, "checkpoint": checkpoint.stat().st_size}
         print(f"{minutes:.1f} minutes", *(f"{name} {size / GB:.1f} GB" for name, size in sizes.items()), sep="; ")

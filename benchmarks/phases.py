@@ -31,7 +31,7 @@ PHASES = {
         (Simulator, "_observe"),
         (Simulator, "_reset"),
     ],
-    "acting": [(Reflex, "__call__"), (Reflex, "decisions"), (Recording, "__call__")],
+    "acting": [(Reflex, "__call__"), (Reflex, "record"), (Recording, "__call__")],
     "the loss": [(PPO, "loss")],
     "its gradient": [(Algorithm, "accumulate")],
     "the optimiser": [(Algorithm, "apply_gradients")],

@@ -13,11 +13,12 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.runners import ours, sb3, trl
+from benchmarks.runners import ours, sb3, text, trl
 from opsarena.cli.process import tune_memory
 
 
@@ -60,6 +61,16 @@ CASES = {
     "grpo_cloud": grpo(f"{GRPO} total_steps=36", trl.samples_per_second),
     "grpo_packing": grpo(f"{GRPO} total_steps=18", ours.samples_per_second, packed=False),
 }
+TEXT_CASES = {"text_long_prompt": (230, 32), "text_long_reply": (60, 192)}  # the tokens of a prompt, and of a reply
+
+
+@contextmanager
+def prepared(name):
+    if name in CASES:
+        yield CASES[name]
+        return
+    with text.task(*TEXT_CASES[name]) as words:
+        yield Case("replies/s", partial(ours.steps_per_second, words), partial(trl.replies_per_second, words), words)
 
 
 def peak_gigabytes(device):
@@ -111,22 +122,23 @@ def row(name, unit, figures):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(names := [*CASES, *TEXT_CASES]))
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--threads", type=int, default=1, help="for each side")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
-    if unknown := [name for name in args.cases if name not in CASES]:
+    if unknown := [name for name in args.cases if name not in names]:
         parser.error(f"there is no case {unknown[0]}")
     os.environ["OMP_NUM_THREADS"] = str(args.threads)
     os.environ.pop("MLFLOW_TRACKING_URI", None)  # each run has a store of its own
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     print("| case | ours | peer | ratio | peak GB | start-up, s | our share of the matmul rate |\n" + "|---" * 7 + "|")
     results = {}
-    for name in args.cases or CASES:
-        results[name] = race(CASES[name], args.device, args.runs)
-        print(row(name, CASES[name].unit, results[name]), flush=True)
+    for name in args.cases or names:
+        with prepared(name) as case:
+            results[name] = race(case, args.device, args.runs)
+        print(row(name, case.unit, results[name]), flush=True)
         if args.json:
             args.json.write_text(json.dumps(results, indent=2))
 

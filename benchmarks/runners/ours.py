@@ -42,9 +42,9 @@ def steps_per_second(words, device, seed, warm_up):
 
 
 def samples_per_second(words, device, seed, warm_up, packed=True):
-    from opsarena.policies.llm import policy
+    from opsarena.policies.llm import policy, readers
 
-    with patch.object(policy, "packing_is_exact", policy.packing_is_exact if packed else lambda model: False):
+    with patch.object(policy, "choose_reader", policy.choose_reader if packed else lambda model: readers.PlainReader):
         return config_for(words, device, seed).algo.group_size * steps_per_second(words, device, seed, warm_up)
 
 

@@ -3,7 +3,9 @@
 It runs in float32 on a CPU, without activation checkpointing, and writes no more tokens than our longest reply.
 """
 
+import json
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -13,17 +15,12 @@ LONGEST_REPLY = 3  # a name, a verb and the end
 
 
 def samples_per_second(words, device, seed, warm_up):
-    import torch
-    from datasets import Dataset
-    from peft import LoraConfig
-    from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
-
+    """On cloud's text view."""
     from opsarena.envs.seeds import training_seeds
     from opsarena.training.assembly import training_env
 
     config = config_for(words + " algo.envs=1" * warm_up, device, seed)
-    algo, lora, env = config.algo, config.model.lora, training_env(config)
+    algo, env = config.algo, training_env(config)
     env.reset(training_seeds(np.random.default_rng(seed), env.size))
     view = env.text_view()
     replies = {reply.strip(): choice for choice, reply in enumerate(view.replies(0)[0])}
@@ -38,6 +35,27 @@ def samples_per_second(words, device, seed, warm_up):
         actions = np.array([replies.get(chat[0]["content"].strip(), 0) for chat in completions])[:, None, None]
         return sum(fork.step(actions * (step == 0)).rewards[:, 0] for step in range(algo.horizon)).tolist()
 
+    return _timed(config, {"prompt": prompts, "row": list(range(env.size))}, reward, LONGEST_REPLY, device)
+
+
+def replies_per_second(words, device, seed, warm_up):
+    """On a file of prompts."""
+    from opsarena.imports import user_object
+
+    config = config_for(words + " algo.envs=1 model.max_new_tokens=4" * warm_up, device, seed)
+    prompts = [json.loads(line)["prompt"] for line in Path(config.env.data).read_text().splitlines()]
+    return _timed(config, {"prompt": prompts}, user_object(*config.env.rewards), config.model.max_new_tokens, device)
+
+
+def _timed(config, columns, reward, longest_reply, device):
+    import torch
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    algo, lora = config.algo, config.model.lora
+
     class Clock(TrainerCallback):
         def on_train_begin(self, *_, **__):
             self.start = time.perf_counter()
@@ -50,9 +68,9 @@ def samples_per_second(words, device, seed, warm_up):
         options = GRPOConfig(
             output_dir="out",
             model_init_kwargs={"dtype": torch.bfloat16 if half else torch.float32},
-            per_device_train_batch_size=env.size * algo.group_size,
+            per_device_train_batch_size=algo.envs * algo.group_size,
             num_generations=algo.group_size,
-            max_completion_length=LONGEST_REPLY,
+            max_completion_length=longest_reply,
             beta=algo.kl_penalty,
             learning_rate=algo.learning_rate,
             max_steps=steps,
@@ -62,14 +80,14 @@ def samples_per_second(words, device, seed, warm_up):
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
-            seed=seed,
+            seed=config.seed,
         )
         GRPOTrainer(
             config.model.name,
             reward,
             options,
-            train_dataset=Dataset.from_dict({"prompt": prompts, "row": list(range(env.size))}),
+            train_dataset=Dataset.from_dict(columns),
             peft_config=LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear"),
             callbacks=[clock],
         ).train()
-    return steps * env.size * algo.group_size / clock.seconds
+    return steps * algo.envs * algo.group_size / clock.seconds

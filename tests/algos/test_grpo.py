@@ -1,17 +1,16 @@
-from copy import deepcopy
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 
 from opsarena import load_policy
-from opsarena.algos.grpo import GRPO
+from opsarena.cli.composing import composed
 from opsarena.policies.store import read_policy
-from opsarena.rollouts.groups import Groups, branch_groups, episode_groups
-from opsarena.training.assembly import new_progress
-from support.runs import mean, stirred_arena, toy, train, weights_of
+from opsarena.rollouts.groups import episode_groups
+from opsarena.training.history import read_series
+from support.prompts import PROMPTS, write_prompts
+from support.runs import algorithm_in, gradients_of, mean, scored, stir, stirred_arena, toy, train, weights_of
 
 NETWORK = "algo=grpo model=mlp algo.learning_rate=0.01"
 
@@ -42,7 +41,7 @@ def test_only_scaling_by_group_takes_a_bet_with_a_rare_catastrophe(scale, action
 def test_a_branch_is_scored_by_its_discounted_return_under_the_continuation():
     words = "algo.group_size=all algo.continuation=noop env.noop_action=1 algo.gamma=0.5 algo.rollout_steps=1"
     config, arena = stirred_arena(f"{NETWORK} {toy('Patience')} algo.groups=branch algo.envs=1 {words}")
-    groups = branch_groups(arena, config.algo)
+    groups = algorithm_in(config, arena).collect()
     assert groups.returns.tolist() == [[1.0, 3 * 0.5**3]]
     assert (arena.steps, arena.fork_steps) == (1, 1 + 4)
 
@@ -51,7 +50,7 @@ def test_an_episode_group_shares_its_seed_and_each_agent_has_its_own_return():
     _, arena = stirred_arena(f"{NETWORK} env=pettingzoo env.id=support.toys:Relay algo.envs=2 algo.group_size=3")
     groups = episode_groups(arena, 3)
     [episodes] = arena.finished
-    first = groups.inputs.features[:12].view(2, 3, -1)
+    first = groups.decisions.inputs.features[:12].view(2, 3, -1)
     assert (first == first[:, :1]).all()
     assert (first[0] != first[1]).any()
     expected = np.stack([episodes["agents/sprinter"], episodes["agents/stayer"]], axis=1).ravel()
@@ -78,70 +77,90 @@ def test_a_language_model_learns_to_read_its_prompt(tiny_model):
 def test_the_kl_penalty_holds_the_policy_near_its_base(tiny_model, model):
     choice = "model=mlp" if model == "mlp" else f"model.name={tiny_model()}"
     words = f"algo=grpo {choice} {toy('Match')} algo.groups=branch algo.learning_rate=0.003 algo.entropy_bonus=0"
-    _, arena = stirred_arena(words)
-    arena.restart()
-    inputs = arena.actor.inputs(arena.env.observe(), arena.env.observe().active)
     drift = {}
     for penalty in (0, 20):
         train(f"{words} algo.kl_penalty={penalty} total_steps=240 eval.episodes=0", f"kl{penalty}")
-        trained, base = (
-            read_policy(Path(f"kl{penalty}", name))(inputs).distribution for name in ("policy", "untrained")
-        )
-        drift[penalty] = trained.kl(base).mean().item()
+        config, arena = stirred_arena(f"{words} algo.rollout_steps=2")
+        arena.policy = policy = read_policy(Path(f"kl{penalty}/untrained"))
+        decisions = algorithm_in(config, arena).collect().decisions
+        policy.keep_reference(base=False)
+        policy.load_weights(policy.read_weights(Path(f"kl{penalty}/policy")))
+        drift[penalty] = scored(policy, decisions, "kl", kl="exact").mean().item()
     assert drift[20] < drift[0] / 10
 
 
-@pytest.mark.parametrize("ratio", ["token", "sequence"])
-def test_the_loss_agrees_with_trls_on_its_own_batch(tiny_model, ratio):
-    from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
+@pytest.mark.parametrize("estimator", ["exact", "sampled"])
+@pytest.mark.parametrize(
+    "model", ["model=mlp", "model.name={}", "model.name={} model.decoding=free model.max_new_tokens=4"]
+)
+def test_a_step_down_the_kl_penalty_brings_the_policy_nearer_its_reference(tiny_model, model, estimator):
+    words = f"algo.kl_penalty=1 algo.kl_estimator={estimator} algo.entropy_bonus=0 algo.epochs=1 algo.minibatches=1"
+    config, arena = stirred_arena(f"algo=grpo {model.format(tiny_model())} {words} algo.envs=4 algo.rollout_steps=2")
+    grpo = algorithm_in(config, arena)
+    stir(grpo.policy, seed=1)
+    batch = grpo.estimate(grpo.collect())
+    batch = batch._replace(advantages=0 * batch.advantages)
+    before = scored(grpo.policy, batch.decisions, "kl", kl="exact").mean()
+    gradients = gradients_of(grpo, batch)
+    with torch.no_grad():
+        length = torch.stack([gradient.norm() for gradient in gradients if gradient is not None]).norm()
+        for parameter, gradient in zip(grpo.trainable, gradients, strict=True):
+            parameter -= 0 if gradient is None else 0.02 * gradient / length
+    assert 0 < scored(grpo.policy, batch.decisions, "kl", kl="exact").mean() < before
 
-    options = (
-        f"scale=group kl_estimator=sampled kl_penalty=0.5 clip_high=0.28 temperature=0.7 ratio={ratio} entropy_bonus=0"
-    )
-    words = (
-        f"algo=grpo model.name={tiny_model()} model.decoding=free model.max_new_tokens=10 algo.envs=1 algo.group_size=4"
-    )
-    config, arena = stirred_arena(" algo.".join([words, *options.split()]))
-    arena.restart()
-    policy, inputs = arena.actor.policy, arena.actor.inputs(arena.env.observe(), arena.env.observe().active)
-    rewards = [1.0, 0.0, 0.5, -2.0]
-    settings = {"loss_type": "grpo", "scale_rewards": "group", "beta": 0.5, "epsilon_high": 0.28, "temperature": 0.7}
-    sizes = {"num_generations": 4, "per_device_train_batch_size": 4, "max_completion_length": 10}
-    plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "use_bias_correction_kl": False}
-    theirs = GRPOConfig("unused", importance_sampling_level=ratio, **settings, **sizes, **plain)
-    model = deepcopy(policy.tuning.model)
-    peer = GRPOTrainer(
-        model, lambda **_: rewards, theirs, Dataset.from_list([{"prompt": "x"}]), processing_class=policy.tokenizer
-    )
-    peer.current_gradient_accumulation_steps = 1
-    if "ref" in model.peft_config:  # it would pull towards the adapter as it is now, and not towards the base
-        model.delete_adapter("ref")
-    batch = peer._generate_and_score_completions([{"prompt": "idle fox"}] * 4)
-    batch["completion_mask"][1, 4:] = 0
-    with torch.no_grad():  # as if an older policy had played, so that clipping bites
-        tokens = torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1)
-        now = peer._get_per_token_logps_and_entropies(model, tokens, torch.ones_like(tokens), 10)[0]
-        batch["old_per_token_logps"] = now + 0.4 * torch.randn_like(now) + torch.tensor([[-0.4], [0], [0], [0.4]])
-    expected = peer._compute_loss(model, batch)
 
-    present = batch["completion_mask"].bool()
-    actions = torch.cat([torch.zeros(4, 1), torch.where(present, batch["completion_ids"], -1)], dim=1)[None]
-    old = (batch["old_per_token_logps"] * present)[None]
-    groups = Groups(inputs, actions, old, torch.arange(4)[None], torch.tensor([rewards]), torch.full((1, 4), 0.25))
-    grpo = GRPO(config.algo, policy, arena.env, new_progress(config, arena.env), seed=0)
-    turn = policy.turns(inputs)[0]._replace(prompt=tuple(batch["prompt_ids"][0].tolist()))
-    with patch.object(policy, "turns", lambda _: [turn]):
-        loss = grpo.loss(grpo.estimate(groups), policy(inputs, actions).distribution)
+@pytest.mark.parametrize(("words", "pulled"), [("", False), ("algo.kl_reference=base", True)])
+def test_the_kl_penalty_pulls_towards_the_warm_start_unless_told_otherwise(tiny_model, words, pulled):
+    common = f"model.name={tiny_model()} algo.envs=2 eval.episodes=0"
+    train(f"algo=sft {common} algo.examples=16 algo.learning_rate=0.01", "warm")
+    train(f"algo=grpo {common} init_from=warm algo.kl_penalty=0.1 algo.learning_rate=0.01 total_steps=4 {words}")
+    first, second = read_series(Path("run/metrics.jsonl"))["update/reference_kl"].values()
+    assert (first > 1e-3, second > 1e-3) == (pulled, True)
+    assert weights_of("run/policy").keys() == weights_of("warm/policy").keys()
+    assert [path.name for path in Path("run/policy").iterdir() if path.is_dir()] == []
 
-    assert grpo.means.result()["update/clipped"] > 0.1
-    assert grpo.means.result()["update/reference_kl"] > 0.01
-    assert loss.item() == pytest.approx(expected.item(), rel=1e-3)
-    gradients = [
-        torch.autograd.grad(value, [weight for name, weight in each.named_parameters() if "lora_" in name])
-        for value, each in [(loss, policy), (expected, model)]
+
+def test_a_turn_is_credited_with_what_follows_it(tiny_model):
+    words = "env=gym env.id=support.talkers:Parrot env.kwargs.turns=3 env.reply.choices=[red,green,blue]"
+    config, arena = stirred_arena(f"algo=grpo model.name={tiny_model()} {words} algo.envs=2 algo.gamma=0.5")
+    groups = algorithm_in(config, arena).collect()
+    right = [
+        request.turn.messages[-1]["content"] == f"Say {request.choices.text(completion.choices)}"
+        for request, completion in groups.decisions.samples
     ]
-    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-2)
+    first, second, third = torch.tensor(right).float().view(3, 16)
+    expected = torch.stack([first + second / 2 + third / 4, second + third / 2, third])
+    torch.testing.assert_close(groups.returns.flatten()[groups.members].view(3, 16), expected)
+    assert groups.returns.shape == (2 * 3, 8)
+    assert all(len(set(rivals)) == 1 for rivals in (groups.members // 8).view(6, 8).tolist())
+
+
+def test_credit_by_turn_is_plain_grpo_when_only_the_end_pays():
+    advantages = []
+    for credit in ("episode", "turn"):
+        words = f"{NETWORK} {toy('Patience')} algo.groups=episode algo.gamma=1 algo.scale=none algo.credit={credit}"
+        grpo = algorithm_in(*stirred_arena(words))
+        advantages.append(grpo.estimate(grpo.collect()).advantages)
+    assert len(set(grpo.arena.finished[0]["length"]) | set(grpo.arena.finished[-1]["length"])) > 1
+    torch.testing.assert_close(*advantages)
+
+
+def test_tied_groups_are_not_read_and_change_no_gradient(tiny_model):
+    write_prompts()
+    grpo = algorithm_in(*stirred_arena(f"algo=grpo model.name={tiny_model()} {PROMPTS} model.max_new_tokens=8"))
+    groups = grpo.collect()
+    groups.returns[:3] = 0.1
+    batch = grpo.estimate(groups)
+    assert grpo.with_a_gradient(batch).decisions.rows == 8
+    skipping = gradients_of(grpo, batch)
+    grpo.with_a_gradient = lambda batch: batch
+    torch.testing.assert_close(skipping, gradients_of(grpo, batch), atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("words", [PROMPTS, "model.decoding=free", "env=gym env.id=support.talkers:Parrot"])
+@pytest.mark.parametrize("algo", ["grpo", "ppo model=gpt2", "reinforce model=gpt2"])
+def test_a_model_that_writes_gets_no_entropy_bonus_by_default(algo, words):
+    assert composed(f"algo={algo} {words}".split())["algo"]["entropy_bonus"] == 0
 
 
 def test_groups_that_stay_tied_get_a_warning(capsys):

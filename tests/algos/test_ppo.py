@@ -7,17 +7,28 @@ import torch
 
 from opsarena.algos.ppo import PPO, Batch
 from opsarena.algos.sb3 import ArenaVecEnv, build_trainer, export
+from opsarena.policies.inputs import Moves
 from opsarena.policies.store import read_policy
 from opsarena.rollouts.rollout import collect
 from opsarena.training.assembly import new_progress
-from support.runs import mean, refusal, same_weights, stirred_arena, toy, train, weights_of
+from support.runs import (
+    algorithm_in,
+    mean,
+    policy_and_requests,
+    refusal,
+    same_weights,
+    stirred_arena,
+    toy,
+    train,
+    weights_of,
+)
 
 SHORT = "algo.rollout_steps=16 algo.epochs=4 algo.minibatches=2 algo.learning_rate=0.01"
 
 
 def test_the_loss_agrees_with_stable_baselines_on_its_own_batch():
     config, arena = stirred_arena("algo=sb3_maskable env.task=easy algo.envs=8 algo.epochs=1 algo.minibatches=1")
-    policy, progress = arena.actor.policy, new_progress(config, arena.env)
+    policy, progress = arena.policy, new_progress(config, arena.env)
     peer = build_trainer(config.algo, ArenaVecEnv(arena, policy), progress, seed=0)
     peer.target_kl, peer.normalize_advantage = None, False
     with patch.object(peer, "train"):
@@ -30,9 +41,9 @@ def test_the_loss_agrees_with_stable_baselines_on_its_own_batch():
 
     blank = arena.actor.inputs(arena.env.observe(), arena.env.observe().active).take(torch.zeros(256, dtype=int))
     inputs = blank._replace(features=theirs.observations, mask=theirs.action_masks.bool())
-    columns = (column[:, None] for column in (theirs.actions, theirs.old_log_prob, theirs.advantages, theirs.returns))
+    columns = (column[:, None] for column in (theirs.old_log_prob, theirs.advantages, theirs.returns))
     ppo = PPO(config.algo, policy, arena.env, progress, seed=0)
-    loss, kl = ppo.loss(Batch(inputs, *columns))
+    loss, kl = ppo.loss(Batch(Moves(inputs, theirs.actions[:, None]), *columns))
 
     logged = peer.logger.name_to_value
     assert logged["train/clip_fraction"] > 0.1
@@ -90,16 +101,29 @@ def test_the_lagrangian_lands_on_the_constrained_optimum():
     assert result["policies"]["trained"]["costs"]["cost"]["mean"] == pytest.approx(3, rel=0.1)
 
 
+def test_a_multiplier_makes_its_cost_count_against_an_action():
+    words = f"{toy('Budgeted')} algo=ppo_lag algo.cost_limits.cost=3 algo.gae_lambda=0 algo.gamma=0"
+    ppo = algorithm_in(*stirred_arena(words))
+    ppo.arena.restart()
+    rollout = collect(ppo.arena, 10, ["cost"])
+    costly = torch.from_numpy(rollout.rewards[rollout.at][:, 1] > 0)
+    leads = []
+    for ppo.multipliers["cost"].value in (0.0, 5.0):
+        advantages = ppo.estimate(rollout).advantages
+        leads.append(advantages[costly].mean() - advantages[~costly].mean())
+    assert leads[0] > 1 and leads[1] < -1
+
+
 def test_reinforce_follows_the_textbook_gradient():
     words = "algo=reinforce env.task=easy algo.envs=3 algo.entropy_bonus=0 algo.normalise_rewards=false"
     config, arena = stirred_arena(words)
-    policy = arena.actor.policy
+    policy = arena.policy
     arena.restart()
     rollout = collect(arena, config.algo.rollout_steps)
     reinforce = PPO(config.algo, policy, arena.env, new_progress(config, arena.env), seed=0)
     loss, _ = reinforce.loss(reinforce.estimate(rollout))
 
-    distribution, baselines, _ = policy(rollout.inputs)
+    distribution, baselines, _ = policy(rollout.decisions.inputs)
     rewards = rollout.rewards[..., 0]
     to_go = [
         sum(config.algo.gamma**k * r for k, r in enumerate(rewards[step:, lane]))
@@ -107,7 +131,7 @@ def test_reinforce_follows_the_textbook_gradient():
     ]
     leads = torch.tensor(to_go) - baselines.detach()[:, 0]
     textbook = -(
-        (leads - leads.mean()) / leads.std(correction=0) * distribution.log_prob(rollout.actions).flatten()
+        (leads - leads.mean()) / leads.std(correction=0) * distribution.log_prob(rollout.decisions.actions).flatten()
     ).sum()
     actor = list(policy.actors.parameters())
     torch.testing.assert_close(
@@ -125,12 +149,13 @@ def test_reinforce_learns_the_best_legal_action():
 def test_a_language_model_learns_to_read_its_prompt_and_to_value_it(tiny_model, algo):
     words = f"model=gpt2 model.name={tiny_model()} {toy('Match')} algo.learning_rate=0.003 algo.entropy_bonus=0.5"
     assert mean(train(f"algo={algo} {words} algo.normalise_rewards=false total_steps=2400")) == 1
-    _, arena = stirred_arena(toy("Match"))
-    arena.restart()
-    inputs = arena.actor.inputs(arena.env.observe(), arena.env.observe().active)
-    distribution, values, _ = read_policy(Path("run/policy"))(inputs)
-    chance_of_a_match = (distribution.fields[0][:, :4].exp() * inputs.features).sum(dim=1)
-    assert values.mean().item() == pytest.approx(chance_of_a_match.mean().item(), abs=0.15)
+    _, requests = policy_and_requests(tiny_model(), f"{toy('Match')} algo.envs=16")
+    sampler, chances = read_policy(Path("run/policy")).sampler(), []
+    for request in requests:
+        shown = request.turn.messages[1]["content"].removeprefix("Observation: ")
+        replies = {request.choices.text(each.choices): each for each in sampler.every_reply(request)}
+        chances.append(np.exp(replies[f"Action: {shown}"].log_probs[0]))
+    assert sampler.values(requests).mean().item() == pytest.approx(np.mean(chances), abs=0.15)
 
 
 def test_updates_stop_once_the_policy_has_moved_too_far():

@@ -1,11 +1,15 @@
 """Before any update, recomputed log-probabilities equal the rollout's."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 
-from opsarena.rollouts.groups import branch_groups, episode_groups
+from opsarena.policies.base import Terms
 from opsarena.rollouts.rollout import collect, minibatches
-from support.runs import stirred_arena, toy
+from support.prompts import PROMPTS, write_prompts
+from support.runs import algorithm_in, scored, stirred_arena, toy, train
 
 RELAY = "env=pettingzoo env.id=support.toys:Relay"
 NETWORKS = [
@@ -37,30 +41,40 @@ LANGUAGE = [
     ("llama", ""),
     ("llama", "algo.temperature=0.7 model.pack_tokens=150 algo.group_size=all"),
     ("llama", "model.four_bit=true model.checkpointing=true"),
+    ("llama", "algo.rollout_steps=1 algo.continuation=policy algo.group_size=2"),
     ("gpt2", ""),
     ("gpt2", "env=gym env.id=Taxi-v4 env.max_episode_steps=3 algo.group_size=2"),
     ("gemma2", "algo.envs=1"),
+    ("gpt_neo", "algo.envs=1"),
     ("llama", "model.history=2 algo.rollout_steps=4 algo.group_size=2 algo.continuation=policy algo.horizon=2"),
     *(("llama", f"{words} algo.group_size=2") for words in DECODINGS),
-    ("gemma2", "env=civic algo.envs=1 algo.group_size=2"),
-    ("gemma2", f"{FREE} algo.envs=1 algo.group_size=2"),
+    ("lfm2", "env=civic algo.envs=1 algo.group_size=2"),
+    ("gpt_neo", f"{FREE} algo.envs=1 algo.group_size=2"),
 ]
+PARROT = "env=gym env.id=support.talkers:Parrot env.kwargs.turns=3"
+SCHEMA = '{"properties":{"a":{"type":"string"}},"required":["a"],"type":"object"}'
+TEXT_TASKS = [
+    f"{PROMPTS} algo.temperature=0.7",
+    f"{PROMPTS} env.reply.choices=[1,10,11,2]",
+    f"{PROMPTS} env.reply.json_schema='{SCHEMA}'",
+    f"{PARROT} model.cache_tokens=100 model.pack_tokens=20",
+    f"{PARROT} env.reply.regex='[a-f]{{1,4}}' model.top_k=4",
+    f"{PARROT} env.reply.choices=[red,green,blue] env.max_turns=2",
+    "env=pettingzoo env.id=support.talkers:Chorus model.share_parameters=false",
+    "env=pettingzoo env.id=support.talkers:Whisper",
+]
+RESULT = {"role": "tool", "name": "double", "content": "4"}
 
 
 def assert_recomputable(arena, collected):
-    policy = arena.actor.policy
-    for rows in filter(len, minibatches(collected.inputs, 3, arena.generator)):
-        again = policy(collected.inputs.take(rows), collected.actions[rows]).distribution.log_prob(
-            collected.actions[rows]
-        )
-        torch.testing.assert_close(again, collected.log_probs[rows], atol=2e-4, rtol=1e-5)
+    for rows in filter(len, minibatches(collected.decisions, 3, arena.generator)):
+        minibatch = collected.decisions.take(rows)
+        for piece in arena.policy.pieces(minibatch):
+            again = arena.policy.score(minibatch.take(piece), Terms()).log_probs
+            torch.testing.assert_close(
+                again, collected.log_probs[rows][piece][..., : again.shape[2]], atol=2e-4, rtol=1e-5
+            )
     assert collected.log_probs.std() > 0.01
-
-
-def groups_of(config, arena):
-    if config.algo.groups == "branch":
-        return branch_groups(arena, config.algo)
-    return episode_groups(arena, config.algo.group_size)
 
 
 @pytest.mark.parametrize("words", NETWORKS)
@@ -70,7 +84,7 @@ def test_ppo_rollouts(words):
     for _ in range(2):  # the second begins mid-episode, with memory
         rollout = collect(arena, 22)
         assert_recomputable(arena, rollout)
-        values = arena.actor.policy(rollout.inputs).values
+        values = arena.policy(rollout.decisions.inputs).values
         torch.testing.assert_close(values, torch.from_numpy(rollout.values[rollout.at]), atol=2e-4, rtol=1e-4)
 
 
@@ -79,14 +93,14 @@ def test_ppo_rollouts(words):
 def test_grpo_groups(words, groups):
     options = f"algo=grpo algo.groups={groups} algo.continuation=policy algo.temperature=0.7 algo.rollout_steps=6"
     config, arena = stirred_arena(f"{options} {words} algo.envs=2 algo.group_size=3")
-    assert_recomputable(arena, groups_of(config, arena))
+    assert_recomputable(arena, algorithm_in(config, arena).collect())
 
 
 @pytest.mark.parametrize(("architecture", "words"), LANGUAGE)
 def test_language_model_groups(tiny_model, architecture, words):
     model = f"model.name={tiny_model(architecture)}"
     config, arena = stirred_arena(f"algo=grpo {model} algo.envs=3 algo.rollout_steps=2 {words}")
-    assert_recomputable(arena, groups_of(config, arena))
+    assert_recomputable(arena, algorithm_in(config, arena).collect())
 
 
 @pytest.mark.parametrize("words", ["", *DECODINGS])
@@ -95,9 +109,38 @@ def test_language_model_rollouts(tiny_model, words):
     arena.restart()
     rollout = collect(arena, 4)
     assert_recomputable(arena, rollout)
-    policy, values = arena.actor.policy, torch.from_numpy(rollout.values[rollout.at])
-    torch.testing.assert_close(policy(rollout.inputs, rollout.actions).values, values, atol=2e-4, rtol=1e-4)
-    torch.testing.assert_close(policy.values(rollout.inputs), values, atol=2e-4, rtol=1e-4)
+    values = torch.from_numpy(rollout.values[rollout.at])
+    torch.testing.assert_close(scored(arena.policy, rollout.decisions, "values"), values, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("algo", ["algo=grpo algo.group_size=3", "algo=ppo model=gpt2"])
+@pytest.mark.parametrize("words", TEXT_TASKS)
+def test_text_tasks(tiny_model, words, algo):
+    write_prompts()
+    config, arena = stirred_arena(f"{algo} model.name={tiny_model()} model.max_new_tokens=12 algo.envs=2 {words}")
+    if config.algo.name == "ppo":
+        arena.restart()
+    collected = collect(arena, None) if config.algo.name == "ppo" else algorithm_in(config, arena).collect()
+    assert_recomputable(arena, collected)
+    assert arena.steps == collected.decisions.rows
+
+
+def test_a_conversation_with_tool_calls(tiny_model):
+    """A model is first taught to call, so that real calls and their results are in what it reads."""
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "double", "arguments": {"x": 2}}]}
+    chats = [{"messages": [{"role": "user", "content": row["prompt"]}, call]} for row in write_prompts()]
+    Path("chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    words = f"{PROMPTS} env.tools=[support.prompts:double] env.max_turns=2 model.name={tiny_model()} model.lora=null"
+    train(f"algo=sft {words} algo.teacher=chats.jsonl algo.epochs=10 algo.learning_rate=0.01 eval.episodes=0")
+    config, arena = stirred_arena(f"algo=grpo {words} model.max_new_tokens=80 algo.temperature=0.8 algo.envs=2")
+    arena.policy.load_weights(arena.policy.read_weights(Path("run/policy")))
+    groups = algorithm_in(config, arena).collect()
+    samples = groups.decisions.samples
+    later = [each.request for each in samples if each.request.turn.messages[-1] == RESULT]
+    assert len(later) > 4
+    spoken = {request.prompt + completion.tokens for request, completion in samples}
+    assert all(any(each.prompt[: len(earlier)] == earlier for earlier in spoken) for each in later)
+    assert_recomputable(arena, groups)
 
 
 def test_a_truncation_is_bootstrapped_from_its_last_observation():
@@ -105,11 +148,11 @@ def test_a_truncation_is_bootstrapped_from_its_last_observation():
     arena.restart()
     twin = arena.env.fork(torch.arange(1).numpy())
     rollout = collect(arena, 4)
-    for action in rollout.actions[:3]:
+    for action in rollout.decisions.actions[:3]:
         twin.step(action[None].numpy())
     last = arena.actor.inputs(twin.observe(), rollout.acted[:1])
     assert rollout.done[:, 0].tolist() == [False, False, True, False]
-    assert rollout.bootstraps[2, 0, 0] == pytest.approx(arena.actor.policy(last).values.item())
+    assert rollout.bootstraps[2, 0, 0] == pytest.approx(arena.policy(last).values.item())
 
 
 def test_team_spirit_shares_rewards_in_training_but_not_in_the_tally():

@@ -21,13 +21,13 @@ SHORT = "algo.rollout_steps=16 algo.epochs=4 algo.minibatches=2 algo.learning_ra
 )
 def test_the_exported_policy_acts_as_the_original_does(words):
     config, arena = stirred_arena(f"{words} algo.envs=4")
-    policy, env = arena.actor.policy, ArenaVecEnv(arena, arena.actor.policy)
+    policy, env = arena.policy, ArenaVecEnv(arena, arena.policy)
     peer = build_trainer(config.algo, env, new_progress(config, arena.env), seed=0)
     with torch.no_grad():
         for parameter in peer.policy.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
     export(peer.policy, policy)
-    ours, seen, memory = Actor(policy, 4, arena.generator, greedy=True), env.reset(), None
+    ours, seen, memory = Actor(policy, 4, None), env.reset(), None
     for _ in range(6):
         masks = {"action_masks": env.env_method("action_masks")} if "maskable" in words else {}
         actions, memory = peer.predict(seen, memory, deterministic=True, **masks)

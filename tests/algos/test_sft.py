@@ -56,8 +56,8 @@ def test_a_chat_file_reads_the_same_however_it_was_saved():
     Path("odd.jsonl").write_text(
         "\ufeff\r\n" + "\r\n\r\n".join(lines).replace("messages", "Messages").replace("user", "USER")
     )
-    assert [messages for _, messages in read_chats("odd.jsonl")] == [
-        messages for _, messages in read_chats("plain.jsonl")
+    assert [messages for _, messages, _ in read_chats("odd.jsonl")] == [
+        messages for _, messages, _ in read_chats("plain.jsonl")
     ]
 
 

@@ -112,8 +112,8 @@ def test_a_vectorised_environment_gives_whole_episodes_and_no_false_step():
     rollout = collect(arena, 200)
     episodes = join(arena.finished)
     assert (episodes["return"] == episodes["length"]).all() and episodes["length"].max() == 15
-    assert rollout.rewards.sum() == arena.steps == rollout.inputs.rows < 600
-    assert (rollout.inputs.features[:, 2].abs() < 0.21).all()  # no decision is made with the pole down
+    assert rollout.rewards.sum() == arena.steps == rollout.decisions.rows < 600
+    assert (rollout.decisions.inputs.features[:, 2].abs() < 0.21).all()  # no decision is made with the pole down
     assert 0 < np.count_nonzero(rollout.bootstraps) <= (episodes["length"] == 15).sum()
 
 

@@ -9,7 +9,7 @@ def policy_and_inputs(words):
     _, arena = stirred_arena(f"{words} algo.envs=3")
     arena.restart()
     observation = arena.env.observe()
-    return arena.actor.policy, arena.actor.inputs(observation, observation.active)
+    return arena.policy, arena.actor.inputs(observation, observation.active)
 
 
 def test_the_set_network_does_not_care_which_slot_an_entity_is_in():

@@ -22,7 +22,7 @@ DRAWS = 4000
 def test_it_samples_from_the_policys_own_distribution(words):
     _, arena = stirred_arena(f"{words} algo.envs=1")
     arena.restart()
-    policy, observation = arena.actor.policy, arena.env.observe()
+    policy, observation = arena.policy, arena.env.observe()
     inputs = arena.actor.inputs(observation, observation.active)
     if policy.normaliser:
         policy.normaliser.mean += 0.5

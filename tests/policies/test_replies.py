@@ -7,62 +7,81 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from opsarena import load_policy
-from opsarena.policies.llm.parser import parse
-from opsarena.rollouts.groups import branch_groups
+from opsarena.envs.text.parser import parse
+from opsarena.envs.text.types import Reply
+from opsarena.errors import UsageError
+from opsarena.policies.llm.samples import Completion, Sample, Samples
+from opsarena.policies.llm.speaker import Speaker
 from opsarena.rollouts.rollout import collect
-from support.runs import mean, policy_and_inputs, refusal, stirred_arena, toy, train
+from support.prompts import PROMPTS, named, write_prompts
+from support.runs import algorithm_in, mean, policy_and_requests, refusal, sampled, scored, stirred_arena, toy, train
 
 FREE = "model.decoding=free model.max_new_tokens=6"
+CLOSED = {"type": "object", "additionalProperties": False}
 SIMULATORS = ["env=cloud", "env=gov", "env=civic", "env=delegation", "env=sensors"]
+
+
+def language_arena(folder, words):
+    _, arena = stirred_arena(f"algo=grpo algo.groups=branch model.name={folder} algo.envs=2 {words}")
+    arena.restart()
+    return arena
+
+
+def read(arena, text):
+    """The action that the first agent plays for that reply."""
+    observation = arena.env.unwrapped.observe()
+    return arena.env.translator.actions(observation, np.full(observation.active.shape, Reply(text)))[0, 0]
 
 
 @torch.no_grad()
 def test_many_field_replies_are_sampled_with_probabilities_that_sum_to_one(tiny_model):
-    policy, inputs = policy_and_inputs(tiny_model(), f"{toy('Nested')} env.text.points=2")
-    inputs = inputs.take(slice(1))
-    every = torch.tensor([[list(action) for action in product([0, 1], [0, 1], [0, 1], [10.0, 20.0])]])
-    probabilities = policy(inputs, every).distribution.log_prob(every).exp().flatten()
+    policy, [request, *_] = policy_and_requests(tiny_model(), f"{toy('Nested')} env.text.points=2")
+    every = list(product([0, 1], repeat=4))
+    given = [Sample(request, Completion(request.trie.reply(each), [0.0], choices=each)) for each in every]
+    probabilities = scored(policy, Samples(given, np.arange(16))).exp().flatten()
     assert probabilities.sum().item() == pytest.approx(1, abs=1e-4)
-    samples, output = policy.choose(inputs, 2000, torch.Generator().manual_seed(0))
-    frequencies = (samples[0, :, None] == every).all(dim=2).float().mean(dim=0)
+    drawn = [sample.completion for sample in sampled(policy, [request] * 2000).samples]
+    frequencies = torch.tensor([sum(each.choices == choices for each in drawn) / 2000 for choices in every])
     torch.testing.assert_close(frequencies, probabilities, atol=0.035, rtol=0)
     entropy = torch.special.entr(probabilities).sum()
-    assert output.distribution.entropy().item() == pytest.approx(entropy.item(), abs=0.05)
+    assert np.mean([each.entropy for each in drawn]) == pytest.approx(entropy.item(), abs=0.05)
 
 
-@torch.no_grad()
 def test_civics_reply_is_the_json_object_of_its_action(tiny_model):
-    policy, inputs = policy_and_inputs(tiny_model(), "env=civic")
-    actions = policy.choose(inputs, 1, torch.Generator())[0][:, 0]
-    for action, (_, reply) in zip(actions.numpy(), policy.transcript(inputs, actions), strict=True):
-        said, played = json.loads(reply), policy.blueprint.spaces.decode(0, action)
-        assert ["none", "agriculture", "industry", "technology"][played.pop("subsidy_policy")] == said.pop(
-            "subsidy_policy"
-        )
+    arena = language_arena(tiny_model(), "env=civic")
+    replies = Speaker(arena.policy, torch.Generator())(arena.env.observe())
+    actions = arena.env.translator.actions(arena.env.unwrapped.observe(), replies)
+    for [action], [reply] in zip(actions, replies, strict=True):
+        said, played = json.loads(reply.text), arena.policy.blueprint.spaces.decode(0, action)
+        subsidy = ["none", "agriculture", "industry", "technology"][played.pop("subsidy_policy")]
+        assert subsidy == said.pop("subsidy_policy")
         assert said == pytest.approx({name: value.item() for name, value in played.items()})
 
 
 @pytest.mark.parametrize("words", [*SIMULATORS, toy("Nested"), "env=pettingzoo env.id=support.toys:Relay"])
 def test_any_legal_reply_parses_back_to_its_action_among_any_other_text(tiny_model, words):
-    _, arena = stirred_arena(f"algo=grpo model.name={tiny_model()} algo.envs=2 {words}")
-    arena.restart()
-    rng, rollout = np.random.default_rng(0), collect(arena, 4)
+    arena = language_arena(tiny_model(), words)
+    rng, rollout, spaces = np.random.default_rng(0), collect(arena, 4), arena.policy.blueprint.spaces
     assert not arena.tally.totals["illegal"].any()
-    for turn in arena.actor.policy.turns(rollout.inputs):
-        grammar = turn.grammar
+    for request, _ in rollout.decisions.samples:
+        choices = request.choices
+        values = spaces.grids(request.agent, list(map(len, choices.fields)))
+        amounts = values[len(spaces.layout.choices) :]
         for _ in range(20):
-            action, other = (
-                [grammar.values[field][rng.choice(legal)] for field, legal in enumerate(turn.legal)] for _ in "ab"
-            )
+            picked, other = ([rng.choice(legal) for legal in choices.legal] for _ in "ab")
             noise = "".join(rng.choice(list(string.printable + "é漢"), rng.integers(60)))
-            said = f"<think>{noise}{grammar.text(other)}</think>Well, **{grammar.text(action).upper()}**. Thanks!"
-            np.testing.assert_allclose(parse(said, grammar, turn.legal), action, atol=1e-6)
-            assert parse(noise, grammar, turn.legal).shape == (len(action),)
+            said = Reply(
+                f"<think>{noise}{choices.text(other)}</think>Well, **{choices.text(picked).upper()}**. Thanks!"
+            )
+            action = [grid[choice] for grid, choice in zip(values, picked, strict=True)]
+            np.testing.assert_allclose(parse(said.answer, choices, amounts), action, atol=1e-6)
+            assert parse(noise, choices, amounts).shape == (len(action),)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +92,7 @@ def test_any_legal_reply_parses_back_to_its_action_among_any_other_text(tiny_mod
         ("env=gym env.id=Taxi-v4", "Action: 3, since 2 is worse", [3]),
         ("env=gym env.id=Taxi-v4", "3", [3]),
         ("env=gym env.id=Taxi-v4", "Action: 31", [np.nan]),
+        ("env=gym env.id=Taxi-v4", "<think>Action: 3", [np.nan]),
         ("env=gym env.id=Pendulum-v1", "-0.25", [-0.25]),
         (
             "env=civic",
@@ -83,23 +103,68 @@ def test_any_legal_reply_parses_back_to_its_action_among_any_other_text(tiny_mod
     ],
 )
 def test_the_parser_is_tolerant_but_never_guesses(tiny_model, words, said, expected):
-    policy, inputs = policy_and_inputs(tiny_model(), words)
-    turn = policy.turns(inputs)[0]
-    np.testing.assert_allclose(parse(said, turn.grammar, turn.legal), expected, atol=1e-6)
+    np.testing.assert_allclose(read(language_arena(tiny_model(), words), said), expected, atol=1e-6)
+
+
+def test_a_users_own_parser_is_used_and_needs_trust_when_loaded(tiny_model):
+    def letters(reply):
+        return {"seven": 7, "broken": "?"}.get(reply)
+
+    words = f"{toy('Match')} env.noop_action=5 env.parser={named(letters)} {FREE}"
+    arena = language_arena(tiny_model(), words)
+    np.testing.assert_allclose([read(arena, "<think>5</think>seven"), read(arena, "Action: 7")], [[2], [np.nan]])
+    with pytest.raises(UsageError, match=r"env\.parser failed on the reply 'broken'"):
+        read(arena, "broken")
+    train(f"algo=grpo model.name={tiny_model()} {words} total_steps=1 eval.episodes=0")
+    with pytest.raises(UsageError, match="trust_code=True"):
+        load_policy("run")
+    assert load_policy("run", trust_code=True).act(5) == 5
 
 
 @torch.no_grad()
 def test_free_text_is_what_transformers_would_generate(tiny_model):
-    policy, inputs = policy_and_inputs(tiny_model(), f"{FREE} model.top_k=30 model.top_p=0.5 algo.temperature=0.7")
-    actions, output = policy.choose(inputs, 1, None)
-    for row, turn in enumerate(policy.turns(inputs)):
+    policy, requests = policy_and_requests(tiny_model(), f"{FREE} model.top_k=30 model.top_p=0.5 algo.temperature=0.7")
+    samples = sampled(policy, requests, greedy=True).samples
+    policy.tuning.tuned(0).set_attn_implementation("eager")
+    for request, completion in samples:
         options = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
-        theirs = policy.tuning.model.generate(torch.tensor([turn.prompt]), do_sample=False, **options)
-        reply = theirs.sequences[0, len(turn.prompt) :]
-        assert policy.transcript(inputs, actions[:, 0])[row][1] == policy.tokenizer.decode(reply)
+        theirs = policy.tuning.model.generate(torch.tensor([request.prompt]), do_sample=False, **options)
+        reply = theirs.sequences[0, len(request.prompt) :]
+        assert completion.tokens == tuple(reply.tolist())
         logits = TopPLogitsWarper(0.5)(None, TopKLogitsWarper(30)(None, torch.cat(theirs.logits) / 0.7))
         expected = logits.log_softmax(dim=1)[range(6), reply]
-        torch.testing.assert_close(output.distribution.log_prob(actions)[row, 0], expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(torch.tensor(completion.log_probs), expected, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_replies_under_a_regex_match_it_and_their_probabilities_sum_to_one(tiny_model):
+    write_prompts()
+    policy, [request, *_] = policy_and_requests(tiny_model(), f"{PROMPTS} env.reply.regex='[12]{{1,2}}'")
+    samples = sampled(policy, [request] * 400)
+    replies = [Speaker(policy, None).reply(sample) for sample in samples.samples]
+    chances = dict(
+        zip((reply.text for reply in replies), scored(policy, samples).exp().flatten().tolist(), strict=True)
+    )
+    assert chances.keys() == {"1", "2", "11", "12", "21", "22"}
+    assert sum(chances.values()) == pytest.approx(1, abs=1e-4)
+    assert {(reply.finish_reason, reply.tokens[-1]) for reply in replies} == {("stop", policy.chat.end)}
+
+
+def test_a_saved_text_policy_replies_under_its_runs_system_prompt_and_constraint(tiny_model):
+    write_prompts()
+    Path("schema.json").write_text(
+        json.dumps({"properties": {"sure": {"type": "boolean"}}, "required": ["sure"]} | CLOSED)
+    )
+    words = f"{PROMPTS} env.reply.json_schema=schema.json env.system_prompt=Add. total_steps=1 eval.episodes=2"
+    train(f"algo=grpo model.name={tiny_model()} {words}")
+    Path("schema.json").unlink()
+    policy = load_policy("run")
+    row = pq.read_table("run/completions.parquet", filters=[("split", "==", "test")]).to_pylist()[0]
+    system, question, _ = json.loads(row["messages"])
+    assert policy.reply(question["content"]) == policy.reply([system, question]) == row["reply"]
+    assert json.loads(row["reply"]).keys() == {"sure"}
+    with pytest.raises(UsageError, match="Use reply"):
+        policy.act(0)
 
 
 def test_nonsense_is_counted_penalised_in_training_only_and_played_as_the_noop(tiny_model, caplog):
@@ -108,7 +173,7 @@ def test_nonsense_is_counted_penalised_in_training_only_and_played_as_the_noop(t
     for penalty in (0, 2):
         config, arena = stirred_arena(words)
         arena.illegal_penalty = penalty
-        returns[penalty] = branch_groups(arena, config.algo).returns
+        returns[penalty] = algorithm_in(config, arena).collect().returns
     torch.testing.assert_close(returns[2], returns[0] - 2)
 
     result = train(f"{words} total_steps=1 eval.episodes=2 eval.every=0")
@@ -116,7 +181,7 @@ def test_nonsense_is_counted_penalised_in_training_only_and_played_as_the_noop(t
     assert mean(result) == mean(result, policy="noop")
     assert "illegal reply" in Path("run/samples.txt").read_text()
     with patch("opsarena.policies.agent.log") as log:
-        assert load_policy("run").act(arena.env.observe().features[0, 0]) == 0
+        assert load_policy("run").act(arena.env.unwrapped.observe().features[0, 0]) == 0
     log.warning.assert_called_once()
     assert "env.noop_action" in refusal(lambda words: train(words, "other"), f"{words} {toy('Match')}")
 
@@ -134,7 +199,7 @@ def test_past_turns_are_in_the_prompt_until_the_episode_ends(tiny_model):
     _, arena = stirred_arena(f"model=gpt2 model.name={tiny_model()} {toy('Recall')} algo.envs=1 model.history=2")
     arena.restart()
     rollout = collect(arena, 6)
-    prompts = [prompt for prompt, _ in arena.actor.policy.transcript(rollout.inputs, rollout.actions[:, 0])]
-    cue = int(rollout.inputs.features[0].argmax())
+    prompts = [request.turn.messages[1]["content"] for request, _ in rollout.decisions.samples]
+    cue = prompts[0].removeprefix("Observation: ")
     assert [prompt.count("You replied: Action: 2") for prompt in prompts] == [0, 1, 2, 2, 2, 0]
     assert [f"Observation: {cue}" in prompt for prompt in prompts[:5]] == [True, True, True, False, False]

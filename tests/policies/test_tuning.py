@@ -5,8 +5,9 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
+from opsarena.policies.llm.tree import Span
 from opsarena.policies.store import read_policy, save_policy
-from support.runs import policy_and_inputs, refusal, train
+from support.runs import policy_and_requests, refusal, sampled, scored, train
 
 TEAM = "env=sensors model.share_parameters=false"
 TOKENS = torch.arange(20)[None]
@@ -20,27 +21,27 @@ def gradients(policy, loss):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_an_agents_update_moves_its_own_adapter_and_no_other(tiny_model, checkpointing):
-    policy, inputs = policy_and_inputs(tiny_model(), f"{TEAM} model.checkpointing={checkpointing}")
-    with torch.no_grad():
-        actions, _ = policy.choose(inputs, 2, torch.Generator())
-    own = (inputs.agent == 1).nonzero()[:, 0]
-    alone = gradients(policy, policy(inputs.take(own), actions[own]).distribution.log_prob(actions[own]).sum())
+    policy, requests = policy_and_requests(tiny_model(), f"{TEAM} model.checkpointing={checkpointing}")
+    samples = sampled(policy, requests)
+    own = torch.tensor([row for row, request in enumerate(requests) if request.agent == 1])
+    alone = gradients(policy, scored(policy, samples.take(own)).sum())
     assert {name.split(".")[-2] for name in alone} == {"agent_1"}
     assert all(gradient.any() for gradient in alone.values())
 
     # Other adapters, and then none, are active between this agent's forward pass and the backward one.
-    log_probs = policy(inputs, actions).distribution.log_prob(actions)
-    policy.reference()(inputs, actions)
+    log_probs = scored(policy, samples)
+    policy.tuning.reference(0)
     together = gradients(policy, log_probs[own].sum())
     torch.testing.assert_close({name: gradient for name, gradient in together.items() if gradient.any()}, alone)
 
 
 @pytest.mark.parametrize(("words", "folder", "agent"), [("", "saved", 0), (TEAM, "saved/agent_2", 2)])
 def test_a_saved_adapter_loads_with_plain_peft(tiny_model, words, folder, agent):
-    policy, _ = policy_and_inputs(tiny_model(), words)
+    policy, _ = policy_and_requests(tiny_model(), words)
     save_policy(policy, Path("saved"))
-    expected = policy.tuning.tuned(agent)(TOKENS).logits
-    torch.testing.assert_close(AutoPeftModelForCausalLM.from_pretrained(folder)(TOKENS).logits, expected)
+    reader = policy.reader(lambda: policy.tuning.tuned(agent))
+    expected = reader.logits(reader.read([Span(tuple(range(20)), 20)]))
+    torch.testing.assert_close(AutoPeftModelForCausalLM.from_pretrained(folder)(TOKENS).logits[0], expected)
     torch.testing.assert_close(read_policy(Path("saved")).weights(), policy.weights())
 
 
@@ -48,11 +49,20 @@ def test_a_saved_adapter_loads_with_plain_peft(tiny_model, words, folder, agent)
 def test_the_reference_stays_the_base_model(tiny_model, words):
     train(f"algo=grpo model.name={tiny_model()} {words} algo.envs=2 total_steps=2 eval.episodes=0")
     policy = read_policy(Path("run/untrained"))
-    _, inputs = policy_and_inputs(tiny_model())
-    reference, before = policy.reference(), policy(inputs).distribution
+    samples = sampled(policy, [policy.request(request.turn) for request in policy_and_requests(tiny_model())[1]])
+    policy.keep_reference(base=False)
     policy.load_weights(policy.read_weights(Path("run/policy")))
-    assert policy(inputs).distribution.kl(before).sum() > 0
-    torch.testing.assert_close(reference(inputs, torch.zeros(3, 1, 1)).fields, before.fields)
+    assert scored(policy, samples, "kl", kl="exact").sum() > 0
+    torch.testing.assert_close(
+        scored(policy, samples, "reference_log_probs", kl="exact"), samples.log_probs("cpu")[..., 0]
+    )
+
+
+def test_an_adapter_on_the_head_learns_and_is_no_part_of_the_reference(tiny_model):
+    policy, requests = policy_and_requests(tiny_model(), "model.lora.targets=[lm_head] model.decoding=free")
+    samples = sampled(policy, requests)
+    assert all(gradient.any() for gradient in gradients(policy, scored(policy, samples).sum()).values())
+    assert (scored(policy, samples, "kl", kl="exact") > 0).all()
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])

@@ -11,7 +11,13 @@ ARCHITECTURES = {
     "qwen2": LLAMA_LIKE,
     "gemma": LLAMA_LIKE,
     "gpt2": {},  # with its default dropout
-    "gemma2": LLAMA_LIKE | {"final_logit_softcapping": 0.5},  # the packed path knows nothing of the cap
+    "gemma2": LLAMA_LIKE | {"final_logit_softcapping": 0.5, "attn_logit_softcapping": 0.5, "sliding_window": 12},
+    "mistral": LLAMA_LIKE | {"sliding_window": 12},
+    "granite": LLAMA_LIKE | {"logits_scaling": 0.25},
+    "gpt_oss": LLAMA_LIKE | {"num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 12},  # with sinks
+    # These two cannot be read as a tree.
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 12},
+    "lfm2": LLAMA_LIKE | {"layer_types": ["conv", "full_attention"]},
 }
 CHAT = "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}</s>\n{% endfor %}<s>assistant\n"
 

@@ -12,6 +12,26 @@ from opsarena.envs.text.settings import PromptsSettings
 from opsarena.envs.text.types import Reply
 
 SUMS = [{"prompt": f"{a} + {b}?", "answer": a + b} for a in range(6) for b in range(6)]
+PROMPTS = "env=prompts env.data=data.jsonl env.rewards=[support.prompts:vowels]"
+
+
+def write_prompts(rows=SUMS):
+    Path("data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return rows
+
+
+def vowels(completions, **kwargs):
+    texts = [each if isinstance(each, str) else each[-1]["content"] for each in completions]
+    return [sum(map(text.count, "aeiou1")) / max(1, len(text)) for text in texts]
+
+
+def double(x: int) -> int:
+    """Double.
+
+    Args:
+        x: It.
+    """
+    return 2 * x
 
 
 def named(function):
@@ -23,7 +43,7 @@ def named(function):
 
 def prompts_batch(rows=SUMS, size=1, rewards=("exact_match",), tools=(), **settings):
     """Reset, with its first `size` training rows."""
-    Path("data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_prompts(rows)
     rewards = [reward if isinstance(reward, str) else named(reward) for reward in rewards]
     batch = PromptsBatch(
         PromptsSettings(data="data.jsonl", rewards=rewards, tools=list(map(named, tools)), **settings), size

@@ -6,8 +6,9 @@ import time
 from contextlib import redirect_stderr
 from io import StringIO
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -15,8 +16,11 @@ from safetensors.torch import load_file
 from opsarena.cli import evaluate as evaluate_command
 from opsarena.cli import train as train_command
 from opsarena.cli.composing import composed
-from opsarena.rollouts.arena import Arena
-from opsarena.training.assembly import initial_policy, training_env
+from opsarena.policies.base import Terms
+from opsarena.policies.llm.samples import Samples
+from opsarena.policies.llm.speaker import Speaker
+from opsarena.rollouts.arena import arena_for
+from opsarena.training.assembly import initial_policy, new_algorithm, new_progress, training_env
 from opsarena.training.config import parse_config
 
 ROOT = Path(__file__).parents[2]
@@ -108,21 +112,55 @@ def same_weights(one, other):
     return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)
 
 
+@torch.no_grad()
+def stir(policy, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in filter(lambda parameter: parameter.requires_grad, policy.parameters()):
+        parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
+
+
 def stirred_arena(words):
     """A config and an arena whose policy is far from uniform, so that a mistake in its inputs shows."""
     config = parse_config(composed(words.split()))
     env = training_env(config)
     policy = initial_policy(config, env, torch.device("cpu"))
-    generator = torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        for parameter in filter(lambda parameter: parameter.requires_grad, policy.parameters()):
-            parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
-    return config, Arena(env, policy, config.seed)
+    stir(policy)
+    return config, arena_for(env, policy, config.seed)
 
 
-def policy_and_inputs(folder, words=""):
-    """A stirred language model, and its first decisions in three episodes."""
-    _, arena = stirred_arena(f"algo=grpo model.name={folder} algo.envs=3 {words}")
+def algorithm_in(config, arena):
+    """As it is once fitting has begun, but that an update leaves its gradients, and changes no weight."""
+    env = arena.env.unwrapped
+    algorithm = new_algorithm(config, arena.policy, env, new_progress(config, env))
+    algorithm.arena, algorithm.manual_backward = arena, torch.Tensor.backward
+    algorithm.optimizers = algorithm.optimiser = Mock()
+    if config.algo.kl_penalty:
+        arena.policy.keep_reference(base=config.algo.kl_reference == "base")
+    return algorithm
+
+
+def gradients_of(algorithm, batch):
+    algorithm.policy.zero_grad()
+    algorithm.learn(batch)
+    return [parameter.grad for parameter in algorithm.trainable]
+
+
+def policy_and_requests(folder, words=""):
+    """A stirred language model, and its first turns in three episodes."""
+    _, arena = stirred_arena(f"algo=grpo model.name={folder} algo.envs=3 algo.groups=branch {words}")
     arena.restart()
     observation = arena.env.observe()
-    return arena.actor.policy, arena.actor.inputs(observation, observation.active)
+    return arena.policy, Speaker(arena.policy, None).requests(observation, observation.active)
+
+
+def sampled(policy, requests, greedy=False):
+    samples = Speaker(policy, None if greedy else torch.Generator().manual_seed(0)).sample(requests)
+    return Samples(samples, np.arange(len(samples)))
+
+
+def scored(policy, decisions, column="log_probs", **terms):
+    """The learner's figures for each row, with any steps summed."""
+    rows = torch.arange(decisions.rows)
+    pieces = [rows[piece] for piece in policy.pieces(decisions)]
+    figures = [getattr(policy.score(decisions.take(piece), Terms(**terms)), column) for piece in pieces]
+    return torch.cat([each.sum(dim=2) if each.ndim == 3 else each for each in figures])[torch.cat(pieces).argsort()]

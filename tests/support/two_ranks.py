@@ -8,44 +8,34 @@ import torch.distributed as distributed
 
 from opsarena.algos import ranks
 from opsarena.policies.moments import Moments
-from opsarena.rollouts.groups import branch_groups
 from opsarena.rollouts.rollout import collect
-from opsarena.training.assembly import new_algorithm, new_progress
-from support.runs import stirred_arena
+from support.runs import algorithm_in, gradients_of, stirred_arena
 
 TEAM = "env=sensors env.task=easy model.share_parameters=false algo.envs=2 algo.epochs=1 algo.minibatches=1"
-LANGUAGE = f"model=gpt2 model.name={sys.argv[1]} model.dtype=float32 model.pack_tokens=1 algo.kl_penalty=0.1"
-
-
-def gradients(config, arena, batch):
-    """Those that the algorithm's own update would hand to its optimiser."""
-    policy = arena.actor.policy
-    algorithm = new_algorithm(config, policy, arena.env, new_progress(config, arena.env))
-    algorithm.arena, algorithm.manual_backward = arena, torch.Tensor.backward
-    algorithm.apply_gradients = lambda: ranks.total_gradients(algorithm.trainable)
-    policy.zero_grad()
-    algorithm.learn(batch)
-    return [parameter.grad for parameter in algorithm.trainable]
+LANGUAGE = f"model=gpt2 model.name={sys.argv[1]} model.dtype=float32 model.pack_tokens=1"
+LANGUAGE += " algo.kl_penalty=0.1 algo.kl_reference=base"
+WRITING = "model.decoding=free model.max_new_tokens=3 algo.average=token"
 
 
 def prepared(words):
     config, arena = stirred_arena(f"{TEAM} {words}")
     arena.restart()
-    algorithm = new_algorithm(config, arena.actor.policy, arena.env, new_progress(config, arena.env))
-    batch = algorithm.estimate(branch_groups(arena, config.algo) if config.algo.name == "grpo" else collect(arena, 2))
-    return config, arena, batch, gradients(config, arena, batch)
+    algorithm = algorithm_in(config, arena)
+    batch = algorithm.estimate(algorithm.collect() if config.algo.name == "grpo" else collect(arena, 2))
+    return algorithm, batch, gradients_of(algorithm, batch)
 
 
 def rank_main(rank):
-    cases = list(map(prepared, ["", LANGUAGE, f"algo=grpo {LANGUAGE} algo.group_size=2 algo.rollout_steps=2"]))
+    grpo = f"algo=grpo {LANGUAGE} algo.group_size=2 algo.rollout_steps=2"
+    cases = list(map(prepared, [LANGUAGE, grpo, f"{grpo} {WRITING}", ""]))
     distributed.init_process_group("gloo", Path("rendezvous").absolute().as_uri(), rank=rank, world_size=2)
-    for config, arena, batch, whole in cases:
-        share = batch.take(slice(2) if rank else slice(2, None))
-        assert len(share.inputs.agent.unique()) == (2 if rank else 4)
-        torch.testing.assert_close(gradients(config, arena, share), whole, atol=1e-5, rtol=1e-4)
-    moments = Moments(arena.env.layout.features)
-    moments.update(share.inputs.features, ranks.total)
-    torch.testing.assert_close(moments.variance, batch.inputs.features.var(dim=0, correction=0))
+    for algorithm, batch, whole in cases:
+        share = batch.take(slice(2) if rank else slice(2, None))  # the first two rows lack some of the four agents
+        torch.testing.assert_close(gradients_of(algorithm, share), whole, atol=1e-5, rtol=1e-4)
+    own, features = (each.decisions.inputs.features for each in (share, batch))
+    moments = Moments(features.shape[1])
+    moments.update(own, ranks.total)
+    torch.testing.assert_close(moments.variance, features.var(dim=0, correction=0))
     distributed.destroy_process_group()
     print("agreed")
 

@@ -11,9 +11,12 @@ import pytest
 from opsarena.algos.ppo import PPO
 from opsarena.training.checkpoint import read_checkpoint
 from opsarena.training.monitor import Monitor
+from support.prompts import PROMPTS, write_prompts
 from support.runs import QUIET, await_checkpoint, finish, refusal, result_of, same_weights, start, toy, train
 
 EVERY_ITERATION = "trainer.checkpoint_seconds=1e-9"
+TEXT = "model.name=TINY model.dtype=float32 model.max_new_tokens=4"
+PARROT = "env=gym env.id=support.talkers:Parrot env.kwargs.turns=3 env.reply.regex='red|blue' eval.episodes=0"
 
 
 def crash(words, after):
@@ -46,16 +49,20 @@ def kill(words, after):
         "env=gym env.id=Taxi-v4 algo.envs=4 algo.epochs=2 algo.rollout_steps=70 total_steps=4000",
         "env=sensors algo=grpo model=mlp algo.envs=2 algo.kl_penalty=0.1 total_steps=200",
         "algo=grpo model.name=TINY model.dtype=float32 model.history=1 algo.envs=2 total_steps=60 eval.episodes=0",
+        f"algo=grpo {TEXT} {PROMPTS} algo.envs=2 algo.kl_penalty=0.1 total_steps=400 eval.every=0",
+        f"algo=ppo_lag model=gpt2 {TEXT} {PARROT} algo.cost_limits.cost=1 algo.rollout_steps=2 total_steps=900",
+        f"algo=sft {TEXT} {PROMPTS} algo.examples=100 algo.epochs=3 eval.episodes=0",
     ],
 )
 @pytest.mark.parametrize("interrupt", [crash, pytest.param(kill, marks=pytest.mark.slow)])
 def test_a_resumed_run_ends_exactly_as_an_unbroken_one(tiny_model, words, interrupt):
     words = words.replace("TINY", tiny_model())
+    write_prompts()
     unbroken = train(words, "unbroken")
     iterations = json.loads(Path("unbroken/policy/policy.json").read_text())["notes"]["iterations"]
     interrupt(words, after=iterations // 3)
     assert not Path("run/policy").exists()
-    resumed = train("resume=run")
+    resumed = train("resume=run trust_code=true")
     assert same_weights("run/policy", "unbroken/policy")
     if unbroken:
         assert same_weights("run/best", "unbroken/best")

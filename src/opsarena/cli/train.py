@@ -124,7 +124,7 @@ def _resume(arguments: list[str]) -> None:
         reason = f"algo={config.algo.name} keeps none" if isinstance(config.algo, SB3Settings) else "it is missing"
         raise UsageError(f"Extending a run needs its checkpoint, and {reason}. Start a new run.")
     if not trust:
-        require_trust(config.env, config.eval, overrides)
+        require_trust(config.env, config.eval, overrides, getattr(config.algo, "teacher", ""))
     _train(config, folder)
 
 

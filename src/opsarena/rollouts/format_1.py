@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opsarena.envs.adapters.format_1 import released_width, split_features
+from opsarena.envs.adapters.format_1 import batch_state, released_width, split_features
 from opsarena.envs.text.view import Past, Translator
 from opsarena.types import Floats
 
@@ -23,4 +23,4 @@ def with_pasts(state: dict[str, Any], translator: Translator) -> dict[str, Any]:
 
     shape = len(translator.pasts), agents, translator.history, 1 + width + spaces.layout.action_size
     pasts = [[past(*each) for each in enumerate(team)] for team in np.reshape(state["memory"].numpy(), shape)]
-    return state | {"env": state["env"] | {"pasts": pasts}}
+    return state | {"env": batch_state(spaces, state["env"]) | {"pasts": pasts}}

@@ -1,0 +1,53 @@
+"""Write the made-up prompts in `examples/data`: `python -m examples.make_data`."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from examples.parcels import facts_of, track
+
+GOODS = ["kettle", "lamp", "desk", "chair", "coat", "radio", "clock", "tent"]
+FAULTS = ["is broken", "never came", "is too small", "leaks", "is the wrong one"]
+OTHER_NUMBERS = ["My account is {}.", "Call me on extension {}.", "I live at flat {}.", "It was on invoice {}."]
+ORDER_NUMBERS = ["This is order {}.", "It was in order {}.", "Please check order {}."]
+QUESTIONS = {
+    "city": "Which city is parcel {} in?",
+    "day": "Which day does parcel {} arrive?",
+    "colour": "Which colour is parcel {}?",
+}
+SHOWN = range(10, 100)  # the parcels of the chats, which no question asks about
+
+
+def ticket(random: Random) -> dict[str, str]:
+    order, *others = random.sample(range(100, 1000), 3)
+    lines = [line.format(number) for line, number in zip(random.sample(OTHER_NUMBERS, 2), others, strict=True)]
+    lines.insert(random.randrange(3), random.choice(ORDER_NUMBERS).format(order))
+    text = f"My {random.choice(GOODS)} {random.choice(FAULTS)}. {' '.join(lines)}"
+    return {"prompt": f"{text}\nWhat is the order number?", "answer": str(order)}
+
+
+def chat(parcel: int) -> dict[str, Any]:
+    """It shows how to call the tool, for one kind of question alone."""
+    call = {"name": "track", "arguments": {"parcel": parcel}}
+    return {
+        "messages": [
+            {"role": "user", "content": QUESTIONS["city"].format(parcel)},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "name": "track", "content": track(parcel)},
+            {"role": "assistant", "content": facts_of(parcel)["city"]},
+        ]
+    }
+
+
+def write(name: str, rows: Iterable[dict[str, Any]]) -> None:
+    Path(__file__).with_name("data").joinpath(name).write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+
+
+if __name__ == "__main__":
+    random = Random(0)
+    write("tickets.jsonl", (ticket(random) for _ in range(1200)))
+    facts = {parcel: random.choice(list(QUESTIONS)) for parcel in range(100, 1000)}
+    write("parcels.jsonl", ({"prompt": QUESTIONS[f].format(n), "answer": facts_of(n)[f]} for n, f in facts.items()))
+    write("parcel_chats.jsonl", map(chat, random.sample(SHOWN, 40)))
