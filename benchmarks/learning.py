@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.recipes import LANGUAGE_MODELS, RECIPES, TABLES, TASKS
+from benchmarks.text_results import text_table
 from opsarena.evaluation import across_seeds
 from opsarena.evaluation.results import measure_of, read_episodes
 from opsarena.policies.store import read_notes
@@ -83,7 +84,8 @@ def policies_table(names, out):
 
 
 def markdown(table, out):
-    header, *rows = {"parity": parity_table, "policies": policies_table}.get(table, leads_table)(TABLES[table], out)
+    special = {"parity": parity_table, "policies": policies_table, "text": text_table}
+    header, *rows = special.get(table, leads_table)(TABLES[table], out)
     lines = [f"| {' | '.join(map(str, row))} |" for row in (header, *rows)]
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]]) if rows else None
 

@@ -8,6 +8,15 @@ class Recipe(NamedTuple):
     seeds: int = 5
 
 
+def warm_started(task):
+    """Each seed has a warm start of its own."""
+    return {
+        f"{task}_sft": Recipe(f"experiment={task}_sft", 3),
+        f"{task}_grpo": Recipe(f"experiment={task}_grpo init_from={{out}}/{task}_sft/${{{{seed}}}}", 3),
+    }
+
+
+TICKETS = "env.data=examples/data/tickets.jsonl env.rewards=[examples.tickets:closeness]"
 TICTACTOE = "env=pettingzoo env.id=pettingzoo.classic.tictactoe_v3 eval.opponent=random eval.episodes=1000"
 ZOO = (
     "env=gym algo.entropy_bonus=0 algo.target_kl=null algo.learning_rate_schedule=constant eval.every=0 "
@@ -63,6 +72,14 @@ TABLES = {
         "sensors_grpo_smollm2": Recipe("experiment=sensors_grpo_smollm2", 1),
         "gov_sft_smollm2": Recipe("experiment=gov_sft_smollm2", 1),
         "gov_grpo_smollm2": Recipe("experiment=gov_grpo_smollm2 init_from={out}/gov_sft_smollm2/0", 1),
+    },
+    "text": {
+        "tickets_grpo": Recipe("experiment=tickets_grpo", 3),
+        "tickets_defaults": Recipe(f"algo=grpo env=prompts {TICKETS}", 1),
+        **warm_started("needle"),
+        **warm_started("reverse"),
+        "guess_grpo": Recipe("experiment=guess_grpo", 3),
+        **warm_started("parcels"),
     },
     "parity": {
         f"{env}_by_{algo}": Recipe(f"env={env} algo={algo} total_steps=400000 eval.every=0")

@@ -1,0 +1,17 @@
+# @package _global_
+# Run `reverse_sft` first. reasoning-gym: reverse a list of three words.
+defaults:
+  - override /env: reasoning_gym
+  - override /algo: grpo
+  - override /model: smollm2_135m
+
+init_from: runs/reverse_sft
+total_steps: 1600
+env:
+  id: word_sequence_reversal
+  kwargs: {min_words: 3, max_words: 3}
+model:
+  max_new_tokens: 10
+eval:
+  episodes: 150
+  every: 0
