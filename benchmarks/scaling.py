@@ -18,7 +18,7 @@ CASES = [
     ("algo=grpo model=mlp", "algo.group_size", 8),
     ("algo=grpo", "algo.group_size", 8),
     ("algo=grpo", "algo.envs", 3),
-    ("text", "model.max_new_tokens", 24),  # the task of `text_long_reply`
+    ("text", "model.max_new_tokens", 19),  # the task of `text_long_reply`
 ]
 
 

@@ -5,7 +5,7 @@ defaults:
   - override /algo: grpo
   - override /model: smollm2_135m
 
-total_steps: 4500
+total_steps: 1800
 env:
   id: GuessTheNumber-v0
   kwargs: {max_number: 9, max_turns: 2}  # the game allows one guess more than this

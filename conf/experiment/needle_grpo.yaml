@@ -6,7 +6,7 @@ defaults:
   - override /model: smollm2_135m
 
 init_from: runs/needle_sft
-total_steps: 1600
+total_steps: 2240
 env:
   id: needle_haystack
   kwargs: {min_num_statements: 3, max_num_statements: 4}

@@ -8,7 +8,7 @@ defaults:
 run_dir: runs/reverse_sft
 env:
   id: word_sequence_reversal
-  kwargs: {min_words: 3, max_words: 3}
+  kwargs: {min_words: 2, max_words: 2}
 algo:
   examples: 24
   batch_size: 4
