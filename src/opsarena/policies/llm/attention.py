@@ -21,7 +21,7 @@ IMPLEMENTATION = "opsarena"
 LAYER_TYPES = {"full_attention", "sliding_attention"}
 BLOCK = {"cpu": 128, "cuda": 1024}  # queries that attend together, to the keys that any of them can see
 
-Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 KeysAndValues = dict[nn.Module, list[Tensor]]
 """For each attention layer, its keys and its values: [sequences, heads, tokens, width]."""
 
@@ -136,7 +136,7 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None,
+    mask: Tensor,
     scale: float | None,
     cap: float | None,
     sinks: Tensor | None,

@@ -182,7 +182,7 @@ def choose_reader(model: Any) -> type[Reader]:
         tree = TreeReader(lambda: model, pass_tokens=len(stem) + 2)
         outputs = tree.read(spans[:2])
         written = tree.stream([span.tokens for span in spans[:2]], room=1)([1], [right[3]])
-        error = (tree.logits(torch.cat([outputs, written])) - expected).abs().max() / expected.abs().max()
+        error = float((tree.logits(torch.cat([outputs, written])) - expected).abs().max() / expected.abs().max())
     except (RuntimeError, ValueError, TypeError, AttributeError, KeyError):  # its layers do not take the plan
         error = torch.inf
     if error <= (1e-3 if model.dtype == torch.float32 else 5e-2):

@@ -30,7 +30,7 @@ class NextToken(NamedTuple):
             packed = np.stack([everything if bits is None else bits[: len(everything)] for bits in allowed])
             columns = np.flatnonzero(_unpacked(np.bitwise_or.reduce(packed), reader.vocabulary))
             if len(columns) <= FEW * reader.vocabulary:
-                flags = (packed[:, columns // 8] >> (columns % 8).astype(np.uint8)) & 1
+                flags: np.ndarray = (packed[:, columns // 8] >> (columns % 8).astype(np.uint8)) & 1
                 tokens = torch.from_numpy(columns).to(reader.device)
             else:
                 flags = _unpacked(packed, reader.vocabulary)
