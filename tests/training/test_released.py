@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from support.runs import evaluate, mean, result_of, same_weights, train
+from opsarena.training.checkpoint import read_checkpoint
+from support.runs import evaluate, mean, result_of, same_weights, stirred_arena, train
 
 RUNS = sorted(Path(__file__).parents[1].glob("released/*/*/"))
 
@@ -22,3 +23,18 @@ def test_a_released_run_is_evaluated_and_resumed(source, tiny_model):
         assert mean(again, policy=policy) == pytest.approx(mean(saved, policy=policy), rel=1e-4)
     assert train(f"resume=run total_steps={2 * saved['env_steps']}")["env_steps"] == 2 * saved["env_steps"]
     assert not same_weights("run/policy", source / "policy")
+
+
+def test_past_turns_that_were_saved_as_numbers_are_in_the_next_prompt(tiny_model):
+    source = next(run for run in RUNS if run.name == "history")
+    _, arena = stirred_arena(f"algo=grpo model.name={tiny_model()} algo.envs=2 env.scenario.steps=6 model.history=2")
+    arena.load_state_dict(read_checkpoint(source / "checkpoints/last.ckpt")["algorithm"]["ranks"][0]["arena"])
+    lines = arena.env.observe().turns[0, 0].messages[1]["content"].splitlines()
+    assert [line for line in lines if line in ("Earlier:", "Now:")] == ["Earlier:", "Earlier:", "Now:"]
+    assert lines[lines.index("Now:") - 5 : lines.index("Now:")] == [
+        "idle needed tiny fox",
+        "quiet exposed huge owl",
+        "busy critical tiny bear",
+        "idle huge wolf",
+        "You replied: fox upsize",
+    ]
