@@ -1,6 +1,7 @@
 """Before any update, recomputed log-probabilities equal the rollout's."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from opsarena.policies.base import Terms
 from opsarena.rollouts.rollout import collect, minibatches
+from support.models import CHAT
 from support.prompts import PROMPTS, write_prompts
 from support.runs import algorithm_in, scored, stirred_arena, toy, train
 
@@ -130,7 +132,9 @@ def test_a_conversation_with_tool_calls(tiny_model):
     call = {"role": "assistant", "content": "", "tool_calls": [{"name": "double", "arguments": {"x": 2}}]}
     chats = [{"messages": [{"role": "user", "content": row["prompt"]}, call]} for row in write_prompts()]
     Path("chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
-    words = f"{PROMPTS} env.tools=[support.prompts:double] env.max_turns=2 model.name={tiny_model()} model.lora=null"
+    shutil.copytree(tiny_model(), "base")
+    Path("base/chat_template.jinja").write_text(f"{CHAT}\n")  # Jinja drops a last newline, which a later turn has
+    words = f"{PROMPTS} env.tools=[support.prompts:double] env.max_turns=2 model.name=base model.lora=null"
     train(f"algo=sft {words} algo.teacher=chats.jsonl algo.epochs=10 algo.learning_rate=0.01 eval.episodes=0")
     config, arena = stirred_arena(f"algo=grpo {words} model.max_new_tokens=80 algo.temperature=0.8 algo.envs=2")
     arena.policy.load_weights(arena.policy.read_weights(Path("run/policy")))

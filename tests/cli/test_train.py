@@ -17,7 +17,9 @@ CHOICES = [f"{path.parent.name}={path.stem}" for path in Path(CONF).glob("*/*.ya
 
 @pytest.mark.parametrize("choice", sorted(CHOICES))
 def test_every_choice_makes_a_sound_config(choice):
-    extra = [f"{NEEDED[choice]}=http://127.0.0.1"] if choice in NEEDED else []
+    extra = [
+        f"{key}={'http://127.0.0.1' if key == 'env.url' else value}" for key, value in NEEDED.get(choice, {}).items()
+    ]
     config = parse_config(composed([choice, *extra]))
     assert config.total_steps or config.algo.name == "sft"
 

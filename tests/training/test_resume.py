@@ -49,7 +49,7 @@ def kill(words, after):
         "env=gym env.id=Taxi-v4 algo.envs=4 algo.epochs=2 algo.rollout_steps=70 total_steps=4000",
         "env=sensors algo=grpo model=mlp algo.envs=2 algo.kl_penalty=0.1 total_steps=200",
         "algo=grpo model.name=TINY model.dtype=float32 model.history=1 algo.envs=2 total_steps=60 eval.episodes=0",
-        f"algo=grpo {TEXT} {PROMPTS} algo.envs=2 algo.kl_penalty=0.1 total_steps=400 eval.every=0",
+        f"algo=grpo {TEXT} {PROMPTS} algo.envs=2 algo.kl_penalty=0.1 total_steps=400 eval.every=200",
         f"algo=ppo_lag model=gpt2 {TEXT} {PARROT} algo.cost_limits.cost=1 algo.rollout_steps=2 total_steps=900",
         f"algo=sft {TEXT} {PROMPTS} algo.examples=100 algo.epochs=3 eval.episodes=0",
     ],
