@@ -18,15 +18,19 @@ QUICK = "model.lora=null model.max_new_tokens=4 algo.learning_rate=0.003 eval.ev
     "algo", ["grpo", "dapo algo.skip_cut_off=false", "dr_grpo", "gspo", "rloo", "ppo", "reinforce"]
 )
 def test_it_learns_to_write_what_a_reward_pays_for(tiny_model, algo):
+    def digits(completions, **kwargs):
+        return [sum(map(str.isdigit, text)) / max(1, len(text)) for text in completions]
+
     write_prompts()
-    result = train(f"algo={algo} model=gpt2 model.name={tiny_model()} {PROMPTS} {QUICK} total_steps=1600")
+    words = f"model=gpt2 model.name={tiny_model()} {PROMPTS} env.rewards=[{named(digits)}] {QUICK}"
+    result = train(f"algo={algo} {words} total_steps=1600")
     assert mean(result, policy="untrained") < 0.5 < 0.9 < mean(result)
 
 
 @pytest.mark.slow
 def test_it_learns_every_turn_of_a_conversation(tiny_model):
     result = train(f"algo=grpo model.name={tiny_model()} {PARROT} {QUICK} algo.learning_rate=0.001 total_steps=6000")
-    assert mean(result, "score") > 0.9 > 0.5 > mean(result, "score", "random")
+    assert mean(result, "score") == 1 and result["versus"]["untrained"]["low"] > 0
 
 
 def test_the_answers_teach_and_the_run_is_evaluated_again(tiny_model):

@@ -190,6 +190,7 @@ def test_nonsense_is_counted_penalised_in_training_only_and_played_as_the_noop(t
 def test_a_model_that_writes_freely_learns_to_answer(tiny_model):
     words = f"algo=grpo model.name={tiny_model()} {toy('Patience')} env.noop_action=1 env.max_episode_steps=1"
     options = "model.decoding=free model.max_new_tokens=2 model.lora=null algo.learning_rate=0.003 algo.entropy_bonus=0"
+    options += " algo.illegal_penalty=0"  # or it may settle on the first legal reply that it finds, which pays nothing
     result = train(f"{words} {options} algo.groups=episode algo.group_size=128 algo.envs=1 total_steps=4000")
     assert result["policies"]["untrained"]["illegal_rate"] == 1
     assert (result["policies"]["trained"]["illegal_rate"], mean(result)) == (0, 1)

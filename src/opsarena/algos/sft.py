@@ -38,6 +38,6 @@ class SFT(Learner[SFTSettings]):
             scores = self.policy.score(piece, Terms(tempered=False))
             loss, count = -scores.log_probs.sum(), float(piece.lengths(self.device).sum())
             assert scores.likeliest is not None
-            self.means.add(count, loss=loss.detach(), mean_token_accuracy=scores.likeliest.sum())
+            self.means.add(count, loss=loss.detach(), mean_token_accuracy=scores.likeliest.detach().sum())
             self.accumulate(loss / tokens)
         self.apply_gradients()
