@@ -17,11 +17,11 @@ from benchmarks.speed import CASES
 from opsarena.algos.algorithm import Algorithm
 from opsarena.algos.ppo import PPO
 from opsarena.cli.process import tune_memory
-from opsarena.envs.adapters.gym import GymGame
+from opsarena.envs.adapters.gym import GymAdapter
 from opsarena.envs.adapters.workers import Games
-from opsarena.envs.simulator import Simulator
-from opsarena.policies.actor import Recording
-from opsarena.policies.reflex import Reflex
+from opsarena.policies.networks.actor import Recording
+from opsarena.policies.networks.fast_actor import FastActor
+from opsarena.simulators.base import Simulator
 
 PHASES = {
     "the environment": [
@@ -31,11 +31,11 @@ PHASES = {
         (Simulator, "_observe"),
         (Simulator, "_reset"),
     ],
-    "acting": [(Reflex, "__call__"), (Reflex, "record"), (Recording, "__call__")],
+    "acting": [(FastActor, "__call__"), (FastActor, "record"), (Recording, "__call__")],
     "the loss": [(PPO, "loss")],
     "its gradient": [(Algorithm, "accumulate")],
     "the optimiser": [(Algorithm, "apply_gradients")],
-    "the rest": [(Algorithm, "training_step"), (GymGame, "frames")],
+    "the rest": [(Algorithm, "training_step"), (GymAdapter, "frames")],
 }
 
 

@@ -9,8 +9,8 @@ import time
 
 import numpy as np
 
-from opsarena.envs.registry import SIMULATORS, simulator_class
 from opsarena.envs.seeds import training_seeds
+from opsarena.simulators.registry import SIMULATORS, simulator_class
 
 
 def steps_per_second(env, steps):

@@ -31,7 +31,7 @@ def steps_per_second(words, device, seed, warm_up):
 
     The first of several iterations is left out, as it builds the environments, which a peer does off the clock.
     """
-    from opsarena.training.history import read_entries
+    from opsarena.tracking.history import read_entries
     from opsarena.training.run import train
 
     with scratch():

@@ -41,14 +41,14 @@ def gymnasium_envs(config):
 def kernel_envs(config):
     import torch
 
-    from opsarena.algos.sb3 import ArenaVecEnv
-    from opsarena.rollouts.arena import Arena
+    from opsarena.algos.sb3 import CollectorVecEnv
+    from opsarena.rollouts.collector import RolloutCollector
     from opsarena.training.assembly import initial_policy, training_env
 
     env = training_env(config)
     policy = initial_policy(config, env, torch.device("cpu"))
     policy.normaliser = None
-    return ArenaVecEnv(Arena(env, policy, config.seed), policy)
+    return CollectorVecEnv(RolloutCollector(env, policy, config.seed), policy)
 
 
 def trainer_for(config, envs, device):
@@ -107,16 +107,16 @@ def races_per_second(device, seed, warm_up):
 
     from opsarena.envs.factory import make_curriculum
     from opsarena.envs.seeds import VALIDATION
-    from opsarena.training.judge import Judge
+    from opsarena.evaluation.evaluator import Evaluator
 
     if warm_up:
         return steps_per_second("", device, seed, warm_up)
     config = config_for("", device, seed)
     envs = VecNormalize(gymnasium_envs(config), gamma=config.algo.gamma)
     trainer = trainer_for(config, envs, device)
-    judge = Judge(config.env, config.eval, VALIDATION, config.eval.validation_episodes, device)
-    goal = SHARE_OF_HEURISTIC * judge.play(judge.baselines["heuristic"])["score"].mean()
-    curriculum, simulators = make_curriculum(config.env, judge.env), envs.get_attr("simulator")
+    evaluator = Evaluator(config.env, config.eval, VALIDATION, config.eval.validation_episodes, device)
+    goal = SHARE_OF_HEURISTIC * evaluator.play(evaluator.baselines["heuristic"])["score"].mean()
+    curriculum, simulators = make_curriculum(config.env, evaluator.env), envs.get_attr("simulator")
     for simulator in simulators:
         simulator.level = 0
 
@@ -133,7 +133,7 @@ def races_per_second(device, seed, warm_up):
             simulator.level = level
         if state["n_steps"] == 0 and trainer.num_timesteps // VALIDATION_EVERY > clock["validations"]:
             paused = time.perf_counter()
-            if judge.play(lambda env, rng: rule)["score"].mean() >= goal:
+            if evaluator.play(lambda env, rng: rule)["score"].mean() >= goal:
                 clock["seconds"] = paused - clock["start"]
             clock["validations"] += 1
             clock["start"] += time.perf_counter() - paused

@@ -7,9 +7,9 @@ import numpy as np
 from scipy.optimize import minimize
 
 from benchmarks.tuning import mean_score
-from opsarena.envs.civic import Civic
-from opsarena.envs.civic.baselines import Gains, feedback
-from opsarena.envs.civic.state import LEVERS, SUBSIDIES
+from opsarena.simulators.civic import Civic
+from opsarena.simulators.civic.baselines import Gains, feedback
+from opsarena.simulators.civic.state import LEVERS, SUBSIDIES
 
 EPISODES, SCREENING_EPISODES = 500, 96
 TAXES, BUDGETS = (0.05, 0.2, 0.35, 0.5), list(product((0.0, 0.5, 1.0), repeat=3))

@@ -3,9 +3,9 @@
 from itertools import permutations
 
 from benchmarks.tuning import coordinate_search, mean_score
-from opsarena.envs.cloud import Cloud
-from opsarena.envs.cloud.baselines import Thresholds, by_preference, triage
-from opsarena.envs.cloud.state import VERBS
+from opsarena.simulators.cloud import Cloud
+from opsarena.simulators.cloud.baselines import Thresholds, by_preference, triage
+from opsarena.simulators.cloud.state import VERBS
 
 GRID = {
     "lookahead": [0.0, 2.0, 5.0, 10.0],

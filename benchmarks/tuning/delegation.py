@@ -3,9 +3,9 @@
 from functools import cache
 
 from benchmarks.tuning import coordinate_search, mean_score
-from opsarena.envs.delegation import Delegation
-from opsarena.envs.delegation.baselines import Habits, Preference, by_preference, move_of, remembering, route
-from opsarena.envs.delegation.state import (
+from opsarena.simulators.delegation import Delegation
+from opsarena.simulators.delegation.baselines import Habits, Preference, by_preference, move_of, remembering, route
+from opsarena.simulators.delegation.state import (
     BROADCAST,
     CALL,
     CALL_IN_PARALLEL,

@@ -7,11 +7,11 @@ print what each costs on the test episodes.
 from functools import cache
 
 from benchmarks.tuning import coordinate_search, mean_score
-from opsarena.envs.gov import Gov
-from opsarena.envs.gov.baselines import Habits, by_preference, manage
-from opsarena.envs.gov.state import BALANCED, CLEARANCE, OLDEST_FIRST, SHARED, URGENT_FIRST, VERBS
 from opsarena.envs.seeds import TEST, VALIDATION, held_out_seeds
 from opsarena.evaluation.episodes import play
+from opsarena.simulators.gov import Gov
+from opsarena.simulators.gov.baselines import Habits, by_preference, manage
+from opsarena.simulators.gov.state import BALANCED, CLEARANCE, OLDEST_FIRST, SHARED, URGENT_FIRST, VERBS
 
 GRID = {
     "order": [URGENT_FIRST, OLDEST_FIRST, BALANCED, CLEARANCE],

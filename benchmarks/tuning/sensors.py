@@ -3,10 +3,10 @@
 from itertools import product
 
 from benchmarks.tuning import coordinate_search, mean_score
-from opsarena.envs.sensors import Sensors
-from opsarena.envs.sensors.baselines import Doctrine, by_posting, share_out
-from opsarena.envs.sensors.state import COMMAND, OWNERS
-from opsarena.envs.sensors.tasks import TARGET_SLOTS
+from opsarena.simulators.sensors import Sensors
+from opsarena.simulators.sensors.baselines import Doctrine, by_posting, share_out
+from opsarena.simulators.sensors.state import COMMAND, OWNERS
+from opsarena.simulators.sensors.tasks import TARGET_SLOTS
 
 GRID = {
     "horizon": [2.0, 3.0, 4.0, 5.0, 6.0, 8.0, 12.0],

@@ -5,8 +5,8 @@ from __future__ import annotations
 from os import PathLike
 from typing import TYPE_CHECKING
 
-from opsarena.envs.registry import register_with_gymnasium
 from opsarena.errors import UsageError
+from opsarena.simulators.registry import register_with_gymnasium
 
 if TYPE_CHECKING:
     from opsarena.policies.agent import Agent

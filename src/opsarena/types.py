@@ -33,7 +33,7 @@ class Entities:
 
 
 @dataclass(frozen=True)
-class Layout:
+class EnvSpec:
     """The flat form of an environment's observations and actions: all that a policy must know of it."""
 
     agents: tuple[str, ...]

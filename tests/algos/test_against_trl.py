@@ -12,7 +12,7 @@ from opsarena.envs.text.types import Turn
 from opsarena.policies.llm.samples import Completion, Request, Sample, Samples
 from opsarena.rollouts.groups import Groups
 from support.prompts import PROMPTS, write_prompts
-from support.runs import algorithm_in, gradients_of, stirred_arena
+from support.runs import algorithm_in, gradients_of, stirred_collector
 
 REWARDS = [1.0, 0.0, 0.5, -2.0, 0.25, 0.25, 3.0, 0.0]
 LENGTHS = [10, 4, 7, 9, 1, 10, 3, 6]  # those of 10 were cut off
@@ -40,7 +40,7 @@ def test_the_gradient_is_trls(tiny_model, variant):
     beta = 0.0 if variant == "rloo" else 0.5  # its RLOO takes the KL out of the reward, and not the loss
     options = f"algo.kl_estimator=sampled algo.kl_penalty={beta} algo.kl_reference=base algo.temperature=0.7"
     words = f"model.name={tiny_model()} model.max_new_tokens=10 model.pack_tokens=40 algo.group_size=4"
-    grpo = algorithm_in(*stirred_arena(f"algo={variant} {PROMPTS} {words} {options}"))
+    grpo = algorithm_in(*stirred_collector(f"algo={variant} {PROMPTS} {words} {options}"))
 
     model = deepcopy(grpo.policy.tuning.model)
     model.set_attn_implementation("eager")
@@ -84,7 +84,7 @@ def test_the_gradient_is_trls(tiny_model, variant):
     groups = Groups(
         Samples(samples, np.arange(8)), old[:, None], torch.ones(8, 1), members, returns, 0.25 + 0 * returns
     )
-    gradients = gradients_of(grpo, grpo.estimate(groups))
+    gradients = gradients_of(grpo, grpo.compute_advantages(groups))
 
     statistics = grpo.means.result()
     assert statistics["update/clipped"] > 0.05 and statistics.get("update/reference_kl", 1) > 0.01

@@ -8,9 +8,9 @@ from opsarena import load_policy
 from opsarena.cli.composing import composed
 from opsarena.policies.store import read_policy
 from opsarena.rollouts.groups import episode_groups
-from opsarena.training.history import read_series
+from opsarena.tracking.history import read_series
 from support.prompts import PROMPTS, write_prompts
-from support.runs import algorithm_in, gradients_of, mean, scored, stir, stirred_arena, toy, train, weights_of
+from support.runs import algorithm_in, gradients_of, mean, scored, stir, stirred_collector, toy, train, weights_of
 
 NETWORK = "algo=grpo model=mlp algo.learning_rate=0.01"
 
@@ -40,16 +40,18 @@ def test_only_scaling_by_group_takes_a_bet_with_a_rare_catastrophe(scale, action
 
 def test_a_branch_is_scored_by_its_discounted_return_under_the_continuation():
     words = "algo.group_size=all algo.continuation=noop env.noop_action=1 algo.gamma=0.5 algo.rollout_steps=1"
-    config, arena = stirred_arena(f"{NETWORK} {toy('Patience')} algo.groups=branch algo.envs=1 {words}")
-    groups = algorithm_in(config, arena).collect()
+    config, collector = stirred_collector(f"{NETWORK} {toy('Patience')} algo.groups=branch algo.envs=1 {words}")
+    groups = algorithm_in(config, collector).collect()
     assert groups.returns.tolist() == [[1.0, 3 * 0.5**3]]
-    assert (arena.steps, arena.fork_steps) == (1, 1 + 4)
+    assert (collector.steps, collector.fork_steps) == (1, 1 + 4)
 
 
 def test_an_episode_group_shares_its_seed_and_each_agent_has_its_own_return():
-    _, arena = stirred_arena(f"{NETWORK} env=pettingzoo env.id=support.toys:Relay algo.envs=2 algo.group_size=3")
-    groups = episode_groups(arena, 3)
-    [episodes] = arena.finished
+    _, collector = stirred_collector(
+        f"{NETWORK} env=pettingzoo env.id=support.toys:Relay algo.envs=2 algo.group_size=3"
+    )
+    groups = episode_groups(collector, 3)
+    [episodes] = collector.finished
     first = groups.decisions.inputs.features[:12].view(2, 3, -1)
     assert (first == first[:, :1]).all()
     assert (first[0] != first[1]).any()
@@ -80,9 +82,9 @@ def test_the_kl_penalty_holds_the_policy_near_its_base(tiny_model, model):
     drift = {}
     for penalty in (0, 20):
         train(f"{words} algo.kl_penalty={penalty} total_steps=240 eval.episodes=0", f"kl{penalty}")
-        config, arena = stirred_arena(f"{words} algo.rollout_steps=2")
-        arena.policy = policy = read_policy(Path(f"kl{penalty}/untrained"))
-        decisions = algorithm_in(config, arena).collect().decisions
+        config, collector = stirred_collector(f"{words} algo.rollout_steps=2")
+        collector.policy = policy = read_policy(Path(f"kl{penalty}/untrained"))
+        decisions = algorithm_in(config, collector).collect().decisions
         policy.keep_reference(base=False)
         policy.load_weights(policy.read_weights(Path(f"kl{penalty}/policy")))
         drift[penalty] = scored(policy, decisions, "kl", kl="exact").mean().item()
@@ -95,10 +97,12 @@ def test_the_kl_penalty_holds_the_policy_near_its_base(tiny_model, model):
 )
 def test_a_step_down_the_kl_penalty_brings_the_policy_nearer_its_reference(tiny_model, model, estimator):
     words = f"algo.kl_penalty=1 algo.kl_estimator={estimator} algo.entropy_bonus=0 algo.epochs=1 algo.minibatches=1"
-    config, arena = stirred_arena(f"algo=grpo {model.format(tiny_model())} {words} algo.envs=4 algo.rollout_steps=2")
-    grpo = algorithm_in(config, arena)
+    config, collector = stirred_collector(
+        f"algo=grpo {model.format(tiny_model())} {words} algo.envs=4 algo.rollout_steps=2"
+    )
+    grpo = algorithm_in(config, collector)
     stir(grpo.policy, seed=1)
-    batch = grpo.estimate(grpo.collect())
+    batch = grpo.compute_advantages(grpo.collect())
     batch = batch._replace(advantages=0 * batch.advantages)
     before = scored(grpo.policy, batch.decisions, "kl", kl="exact").mean()
     gradients = gradients_of(grpo, batch)
@@ -122,8 +126,8 @@ def test_the_kl_penalty_pulls_towards_the_warm_start_unless_told_otherwise(tiny_
 
 def test_a_turn_is_credited_with_what_follows_it(tiny_model):
     words = "env=gym env.id=support.talkers:Parrot env.kwargs.turns=3 env.reply.choices=[red,green,blue]"
-    config, arena = stirred_arena(f"algo=grpo model.name={tiny_model()} {words} algo.envs=2 algo.gamma=0.5")
-    groups = algorithm_in(config, arena).collect()
+    config, collector = stirred_collector(f"algo=grpo model.name={tiny_model()} {words} algo.envs=2 algo.gamma=0.5")
+    groups = algorithm_in(config, collector).collect()
     right = [
         request.turn.messages[-1]["content"] == f"Say {request.choices.text(completion.choices)}"
         for request, completion in groups.decisions.samples
@@ -139,18 +143,18 @@ def test_credit_by_turn_is_plain_grpo_when_only_the_end_pays():
     advantages = []
     for credit in ("episode", "turn"):
         words = f"{NETWORK} {toy('Patience')} algo.groups=episode algo.gamma=1 algo.scale=none algo.credit={credit}"
-        grpo = algorithm_in(*stirred_arena(words))
-        advantages.append(grpo.estimate(grpo.collect()).advantages)
-    assert len(set(grpo.arena.finished[0]["length"]) | set(grpo.arena.finished[-1]["length"])) > 1
+        grpo = algorithm_in(*stirred_collector(words))
+        advantages.append(grpo.compute_advantages(grpo.collect()).advantages)
+    assert len(set(grpo.collector.finished[0]["length"]) | set(grpo.collector.finished[-1]["length"])) > 1
     torch.testing.assert_close(*advantages)
 
 
 def test_tied_groups_are_not_read_and_change_no_gradient(tiny_model):
     write_prompts()
-    grpo = algorithm_in(*stirred_arena(f"algo=grpo model.name={tiny_model()} {PROMPTS} model.max_new_tokens=8"))
+    grpo = algorithm_in(*stirred_collector(f"algo=grpo model.name={tiny_model()} {PROMPTS} model.max_new_tokens=8"))
     groups = grpo.collect()
     groups.returns[:3] = 0.1
-    batch = grpo.estimate(groups)
+    batch = grpo.compute_advantages(groups)
     assert grpo.with_a_gradient(batch).decisions.rows == 8
     skipping = gradients_of(grpo, batch)
     grpo.with_a_gradient = lambda batch: batch

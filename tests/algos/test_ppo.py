@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from opsarena.algos.ppo import PPO, Batch
-from opsarena.algos.sb3 import ArenaVecEnv, build_trainer, export
-from opsarena.policies.inputs import Moves
+from opsarena.algos.sb3 import CollectorVecEnv, build_trainer, export
+from opsarena.policies.networks.batch import Moves
 from opsarena.policies.store import read_policy
 from opsarena.rollouts.rollout import collect
 from opsarena.training.assembly import new_progress
@@ -17,7 +17,7 @@ from support.runs import (
     policy_and_requests,
     refusal,
     same_weights,
-    stirred_arena,
+    stirred_collector,
     toy,
     train,
     weights_of,
@@ -27,9 +27,11 @@ SHORT = "algo.rollout_steps=16 algo.epochs=4 algo.minibatches=2 algo.learning_ra
 
 
 def test_the_loss_agrees_with_stable_baselines_on_its_own_batch():
-    config, arena = stirred_arena("algo=sb3_maskable env.task=easy algo.envs=8 algo.epochs=1 algo.minibatches=1")
-    policy, progress = arena.policy, new_progress(config, arena.env)
-    peer = build_trainer(config.algo, ArenaVecEnv(arena, policy), progress, seed=0)
+    config, collector = stirred_collector(
+        "algo=sb3_maskable env.task=easy algo.envs=8 algo.epochs=1 algo.minibatches=1"
+    )
+    policy, progress = collector.policy, new_progress(config, collector.env)
+    peer = build_trainer(config.algo, CollectorVecEnv(collector, policy), progress, seed=0)
     peer.target_kl, peer.normalize_advantage = None, False
     with patch.object(peer, "train"):
         peer.learn(1)
@@ -39,10 +41,12 @@ def test_the_loss_agrees_with_stable_baselines_on_its_own_batch():
     [theirs] = peer.rollout_buffer.get()
     peer.train()
 
-    blank = arena.actor.inputs(arena.env.observe(), arena.env.observe().active).take(torch.zeros(256, dtype=int))
+    blank = collector.actor.inputs(collector.env.observe(), collector.env.observe().active).take(
+        torch.zeros(256, dtype=int)
+    )
     inputs = blank._replace(features=theirs.observations, mask=theirs.action_masks.bool())
     columns = (column[:, None] for column in (theirs.old_log_prob, theirs.advantages, theirs.returns))
-    ppo = PPO(config.algo, policy, arena.env, progress, seed=0)
+    ppo = PPO(config.algo, policy, collector.env, progress, seed=0)
     loss, kl = ppo.loss(Batch(Moves(inputs, theirs.actions[:, None]), *columns))
 
     logged = peer.logger.name_to_value
@@ -103,25 +107,25 @@ def test_the_lagrangian_lands_on_the_constrained_optimum():
 
 def test_a_multiplier_makes_its_cost_count_against_an_action():
     words = f"{toy('Budgeted')} algo=ppo_lag algo.cost_limits.cost=3 algo.gae_lambda=0 algo.gamma=0"
-    ppo = algorithm_in(*stirred_arena(words))
-    ppo.arena.restart()
-    rollout = collect(ppo.arena, 10, ["cost"])
+    ppo = algorithm_in(*stirred_collector(words))
+    ppo.collector.restart()
+    rollout = collect(ppo.collector, 10, ["cost"])
     costly = torch.from_numpy(rollout.rewards[rollout.at][:, 1] > 0)
     leads = []
     for ppo.multipliers["cost"].value in (0.0, 5.0):
-        advantages = ppo.estimate(rollout).advantages
+        advantages = ppo.compute_advantages(rollout).advantages
         leads.append(advantages[costly].mean() - advantages[~costly].mean())
     assert leads[0] > 1 and leads[1] < -1
 
 
 def test_reinforce_follows_the_textbook_gradient():
     words = "algo=reinforce env.task=easy algo.envs=3 algo.entropy_bonus=0 algo.normalise_rewards=false"
-    config, arena = stirred_arena(words)
-    policy = arena.policy
-    arena.restart()
-    rollout = collect(arena, config.algo.rollout_steps)
-    reinforce = PPO(config.algo, policy, arena.env, new_progress(config, arena.env), seed=0)
-    loss, _ = reinforce.loss(reinforce.estimate(rollout))
+    config, collector = stirred_collector(words)
+    policy = collector.policy
+    collector.restart()
+    rollout = collect(collector, config.algo.rollout_steps)
+    reinforce = PPO(config.algo, policy, collector.env, new_progress(config, collector.env), seed=0)
+    loss, _ = reinforce.loss(reinforce.compute_advantages(rollout))
 
     distribution, baselines, _ = policy(rollout.decisions.inputs)
     rewards = rollout.rewards[..., 0]

@@ -11,7 +11,7 @@ from opsarena.policies.base import Terms
 from opsarena.rollouts.rollout import collect, minibatches
 from support.models import CHAT
 from support.prompts import PROMPTS, write_prompts
-from support.runs import algorithm_in, scored, stirred_arena, toy, train
+from support.runs import algorithm_in, scored, stirred_collector, toy, train
 
 RELAY = "env=pettingzoo env.id=support.toys:Relay"
 NETWORKS = [
@@ -68,11 +68,11 @@ TEXT_TASKS = [
 RESULT = {"role": "tool", "name": "double", "content": "4"}
 
 
-def assert_recomputable(arena, collected):
-    for rows in filter(len, minibatches(collected.decisions, 3, arena.generator)):
+def assert_recomputable(collector, collected):
+    for rows in filter(len, minibatches(collected.decisions, 3, collector.generator)):
         minibatch = collected.decisions.take(rows)
-        for piece in arena.policy.pieces(minibatch):
-            again = arena.policy.score(minibatch.take(piece), Terms()).log_probs
+        for piece in collector.policy.microbatches(minibatch):
+            again = collector.policy.score(minibatch.take(piece), Terms()).log_probs
             torch.testing.assert_close(
                 again, collected.log_probs[rows][piece][..., : again.shape[2]], atol=2e-4, rtol=1e-5
             )
@@ -81,12 +81,12 @@ def assert_recomputable(arena, collected):
 
 @pytest.mark.parametrize("words", NETWORKS)
 def test_ppo_rollouts(words):
-    _, arena = stirred_arena(f"{words} algo.envs=4")
-    arena.restart()
+    _, collector = stirred_collector(f"{words} algo.envs=4")
+    collector.restart()
     for _ in range(2):  # the second begins mid-episode, with memory
-        rollout = collect(arena, 22)
-        assert_recomputable(arena, rollout)
-        values = arena.policy(rollout.decisions.inputs).values
+        rollout = collect(collector, 22)
+        assert_recomputable(collector, rollout)
+        values = collector.policy(rollout.decisions.inputs).values
         torch.testing.assert_close(values, torch.from_numpy(rollout.values[rollout.at]), atol=2e-4, rtol=1e-4)
 
 
@@ -94,37 +94,39 @@ def test_ppo_rollouts(words):
 @pytest.mark.parametrize("words", NETWORKS)
 def test_grpo_groups(words, groups):
     options = f"algo=grpo algo.groups={groups} algo.continuation=policy algo.temperature=0.7 algo.rollout_steps=6"
-    config, arena = stirred_arena(f"{options} {words} algo.envs=2 algo.group_size=3")
-    assert_recomputable(arena, algorithm_in(config, arena).collect())
+    config, collector = stirred_collector(f"{options} {words} algo.envs=2 algo.group_size=3")
+    assert_recomputable(collector, algorithm_in(config, collector).collect())
 
 
 @pytest.mark.parametrize(("architecture", "words"), LANGUAGE)
 def test_language_model_groups(tiny_model, architecture, words):
     model = f"model.name={tiny_model(architecture)}"
-    config, arena = stirred_arena(f"algo=grpo {model} algo.envs=3 algo.rollout_steps=2 {words}")
-    assert_recomputable(arena, algorithm_in(config, arena).collect())
+    config, collector = stirred_collector(f"algo=grpo {model} algo.envs=3 algo.rollout_steps=2 {words}")
+    assert_recomputable(collector, algorithm_in(config, collector).collect())
 
 
 @pytest.mark.parametrize("words", ["", *DECODINGS])
 def test_language_model_rollouts(tiny_model, words):
-    _, arena = stirred_arena(f"model=gpt2 model.name={tiny_model()} algo.envs=2 {words}")
-    arena.restart()
-    rollout = collect(arena, 4)
-    assert_recomputable(arena, rollout)
+    _, collector = stirred_collector(f"model=gpt2 model.name={tiny_model()} algo.envs=2 {words}")
+    collector.restart()
+    rollout = collect(collector, 4)
+    assert_recomputable(collector, rollout)
     values = torch.from_numpy(rollout.values[rollout.at])
-    torch.testing.assert_close(scored(arena.policy, rollout.decisions, "values"), values, atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(scored(collector.policy, rollout.decisions, "values"), values, atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("algo", ["algo=grpo algo.group_size=3", "algo=ppo model=gpt2"])
 @pytest.mark.parametrize("words", TEXT_TASKS)
 def test_text_tasks(tiny_model, words, algo):
     write_prompts()
-    config, arena = stirred_arena(f"{algo} model.name={tiny_model()} model.max_new_tokens=12 algo.envs=2 {words}")
+    config, collector = stirred_collector(
+        f"{algo} model.name={tiny_model()} model.max_new_tokens=12 algo.envs=2 {words}"
+    )
     if config.algo.name == "ppo":
-        arena.restart()
-    collected = collect(arena, None) if config.algo.name == "ppo" else algorithm_in(config, arena).collect()
-    assert_recomputable(arena, collected)
-    assert arena.steps == collected.decisions.rows
+        collector.restart()
+    collected = collect(collector, None) if config.algo.name == "ppo" else algorithm_in(config, collector).collect()
+    assert_recomputable(collector, collected)
+    assert collector.steps == collected.decisions.rows
 
 
 def test_a_conversation_with_tool_calls(tiny_model):
@@ -136,38 +138,38 @@ def test_a_conversation_with_tool_calls(tiny_model):
     Path("base/chat_template.jinja").write_text(f"{CHAT}\n")  # Jinja drops a last newline, which a later turn has
     words = f"{PROMPTS} env.tools=[support.prompts:double] env.max_turns=2 model.name=base model.lora=null"
     train(f"algo=sft {words} algo.teacher=chats.jsonl algo.epochs=10 algo.learning_rate=0.01 eval.episodes=0")
-    config, arena = stirred_arena(f"algo=grpo {words} model.max_new_tokens=80 algo.temperature=0.8 algo.envs=2")
-    arena.policy.load_weights(arena.policy.read_weights(Path("run/policy")))
-    groups = algorithm_in(config, arena).collect()
+    config, collector = stirred_collector(f"algo=grpo {words} model.max_new_tokens=80 algo.temperature=0.8 algo.envs=2")
+    collector.policy.load_weights(collector.policy.read_weights(Path("run/policy")))
+    groups = algorithm_in(config, collector).collect()
     samples = groups.decisions.samples
     later = [each.request for each in samples if each.request.turn.messages[-1] == RESULT]
     assert len(later) > 4
     spoken = {request.prompt + completion.tokens for request, completion in samples}
     extended = [any(each.prompt[: len(earlier)] == earlier for earlier in spoken) for each in later]
     assert sum(extended) > len(later) / 2  # not where the call was written otherwise than the template writes it
-    assert_recomputable(arena, groups)
+    assert_recomputable(collector, groups)
 
 
 def test_a_truncation_is_bootstrapped_from_its_last_observation():
-    _, arena = stirred_arena("env=gym env.id=CartPole-v1 env.max_episode_steps=3 algo.envs=1")
-    arena.restart()
-    twin = arena.env.fork(torch.arange(1).numpy())
-    rollout = collect(arena, 4)
+    _, collector = stirred_collector("env=gym env.id=CartPole-v1 env.max_episode_steps=3 algo.envs=1")
+    collector.restart()
+    twin = collector.env.fork(torch.arange(1).numpy())
+    rollout = collect(collector, 4)
     for action in rollout.decisions.actions[:3]:
         twin.step(action[None].numpy())
-    last = arena.actor.inputs(twin.observe(), rollout.acted[:1])
+    last = collector.actor.inputs(twin.observe(), rollout.acted[:1])
     assert rollout.done[:, 0].tolist() == [False, False, True, False]
-    assert rollout.bootstraps[2, 0, 0] == pytest.approx(arena.policy(last).values.item())
+    assert rollout.bootstraps[2, 0, 0] == pytest.approx(collector.policy(last).values.item())
 
 
-def test_team_spirit_shares_rewards_in_training_but_not_in_the_tally():
+def test_team_spirit_shares_rewards_in_training_but_not_in_the_statistics():
     rollouts, returns = [], []
     for spirit in (0.0, 0.5):
-        _, arena = stirred_arena(f"{RELAY} algo.envs=1")
-        arena.team_spirit = spirit
-        arena.restart()
-        rollouts.append(collect(arena, None).rewards[..., 0])
-        returns.append(arena.finished[0]["agents/sprinter"])
+        _, collector = stirred_collector(f"{RELAY} algo.envs=1")
+        collector.team_spirit = spirit
+        collector.restart()
+        rollouts.append(collect(collector, None).rewards[..., 0])
+        returns.append(collector.finished[0]["agents/sprinter"])
     own, shared = rollouts
     assert shared == pytest.approx(0.75 * own + 0.25 * own[:, ::-1])
     assert returns[0] == returns[1]

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from opsarena.algos.sb3 import ArenaVecEnv, build_trainer, export
-from opsarena.policies.actor import Actor
+from opsarena.algos.sb3 import CollectorVecEnv, build_trainer, export
+from opsarena.policies.networks.actor import Actor
 from opsarena.training.assembly import new_progress
-from support.runs import mean, stirred_arena, toy, train
+from support.runs import mean, stirred_collector, toy, train
 
 SHORT = "algo.rollout_steps=16 algo.epochs=4 algo.minibatches=2 algo.learning_rate=0.01"
 
@@ -20,9 +20,9 @@ SHORT = "algo.rollout_steps=16 algo.epochs=4 algo.minibatches=2 algo.learning_ra
     ],
 )
 def test_the_exported_policy_acts_as_the_original_does(words):
-    config, arena = stirred_arena(f"{words} algo.envs=4")
-    policy, env = arena.policy, ArenaVecEnv(arena, arena.policy)
-    peer = build_trainer(config.algo, env, new_progress(config, arena.env), seed=0)
+    config, collector = stirred_collector(f"{words} algo.envs=4")
+    policy, env = collector.policy, CollectorVecEnv(collector, collector.policy)
+    peer = build_trainer(config.algo, env, new_progress(config, collector.env), seed=0)
     with torch.no_grad():
         for parameter in peer.policy.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
@@ -31,7 +31,7 @@ def test_the_exported_policy_acts_as_the_original_does(words):
     for _ in range(6):
         masks = {"action_masks": env.env_method("action_masks")} if "maskable" in words else {}
         actions, memory = peer.predict(seen, memory, deterministic=True, **masks)
-        expected = ours(arena.env.observe())
+        expected = ours(collector.env.observe())
         env.step_async(actions)
         np.testing.assert_allclose(expected, env._actions, atol=1e-4)
         seen, _, done, _ = env.step_wait()

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from opsarena.envs.registry import SIMULATORS, simulator_class
+from opsarena.simulators.registry import SIMULATORS, simulator_class
 from support.markup import HOSTILE
 from support.models import save_tiny_encoder
 from support.runs import run_id_of, toy, train

@@ -11,8 +11,8 @@ from opsarena.apps.web.work_tab import _numbers
 from opsarena.cli.app import offers
 from opsarena.cli.composing import choices_of, composed
 from opsarena.cli.options import environment
-from opsarena.envs.registry import SIMULATORS, simulator_class
 from opsarena.errors import UsageError
+from opsarena.simulators.registry import SIMULATORS, simulator_class
 from opsarena.training.config import parse_env
 from support.markup import Page
 from support.runs import toy, train

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from opsarena.cli import live
-from opsarena.envs.delegation import Delegation, similarity
+from opsarena.simulators.delegation import Delegation, similarity
 from support.markup import HOSTILE, Page
 from support.runs import call, refusal
 from support.servers import mock

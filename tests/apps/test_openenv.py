@@ -11,8 +11,8 @@ from opsarena.apps.server import create_server
 from opsarena.cli import serve
 from opsarena.envs.adapters.schema import as_json, schema_of, shape_of
 from opsarena.envs.factory import make_env
-from opsarena.envs.registry import SIMULATORS, simulator_class
 from opsarena.errors import UsageError
+from opsarena.simulators.registry import SIMULATORS, simulator_class
 from opsarena.training.config import parse_env
 from support.corridor import Corridor, Pick, corridor
 from support.runs import call, evaluate, mean, refusal, train
@@ -30,7 +30,7 @@ def easiest(name):
 def test_two_clients_at_once_get_the_same_results_as_in_process(name):
     env = make_env(easiest(name), 2)
     env.reset(np.array([5, 6]))
-    agents = env.layout.agents
+    agents = env.spec.agents
 
     def by_agent(values):
         return dict(zip(agents, map(as_json, values), strict=True)) if len(agents) > 1 else as_json(values[0])

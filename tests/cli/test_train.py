@@ -8,7 +8,7 @@ import yaml
 
 from opsarena.cli.composing import CONF, composed
 from opsarena.cli.evaluate import NEEDED
-from opsarena.envs.registry import SIMULATORS
+from opsarena.simulators.registry import SIMULATORS
 from opsarena.training.config import parse_config
 from support.runs import evaluate, mean, refusal, toy, train
 

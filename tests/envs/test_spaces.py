@@ -45,7 +45,7 @@ def test_masks_may_be_flat_or_nested():
 
 def test_unlike_agents_are_padded_to_one_layout():
     spaces = Spaces({"a": Codec(Discrete(2), MultiDiscrete([2, 3])), "b": Codec(Box(0, 1, (3,)), Discrete(4))})
-    assert (spaces.layout.features, spaces.layout.choices) == (3, (4, 3))
+    assert (spaces.spec.features, spaces.spec.choices) == (3, (4, 3))
     assert spaces.mask(0, None).astype(int).tolist() == [1, 1, 0, 0, 1, 1, 1]
     assert spaces.mask(1, [0, 1, 1, 1]).astype(int).tolist() == [0, 1, 1, 1, 1, 0, 0]
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from opsarena.policies.activations import tanh_
+from opsarena.policies.networks.activations import tanh_
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -23,7 +23,7 @@ from support.runs import (
     sampled,
     scored,
     start,
-    stirred_arena,
+    stirred_collector,
     toy,
     train,
     weights_of,
@@ -103,12 +103,12 @@ def test_a_prompt_is_read_once_and_a_reply_that_has_ended_is_dropped(tiny_model)
 
 def test_a_later_turn_reads_only_what_is_new(tiny_model):
     words = "env=gym env.id=support.talkers:Parrot env.kwargs.turns=6 env.reply.choices=[red,blue] algo.envs=1"
-    _, arena = stirred_arena(f"model=gpt2 model.name={tiny_model()} {words}")
-    arena.restart()
-    passes, rollout = tokens_read(arena.policy), collect(arena, None)
+    _, collector = stirred_collector(f"model=gpt2 model.name={tiny_model()} {words}")
+    collector.restart()
+    passes, rollout = tokens_read(collector.policy), collect(collector, None)
     longest = len(rollout.decisions.samples[-1].request.prompt)
     assert sum(tokens for _, tokens in passes) == longest
-    scored(arena.policy, rollout.decisions)
+    scored(collector.policy, rollout.decisions)
     assert passes[6:] == [(1, longest)]
 
 
@@ -197,19 +197,19 @@ def test_a_gated_model_says_what_to_do(monkeypatch, tmp_path):
 
 
 def test_a_greedy_test_reads_each_prompt_once(tiny_model):
-    _, arena = stirred_arena(f"{toy('Match')} model=gpt2 model.name={tiny_model()} algo.envs=30")
-    arena.restart()
-    env, passes = arena.env.unwrapped, tokens_read(arena.policy)
-    rule = as_player(arena.policy, "greedy")(env, arena.rng)
+    _, collector = stirred_collector(f"{toy('Match')} model=gpt2 model.name={tiny_model()} algo.envs=30")
+    collector.restart()
+    env, passes = collector.env.unwrapped, tokens_read(collector.policy)
+    rule = as_player(collector.policy, "greedy")(env, collector.rng)
     assert (rule(env.observe()) == rule(env.observe())).all()
     [(_, tokens)] = passes
     assert tokens < 2 * len(rule.rule.latest[0].request.prompt)
 
 
 def test_a_value_heads_mean_error_is_gone_after_one_rollout(tiny_model):
-    config, arena = stirred_arena(f"{toy('Match')} model=gpt2 model.name={tiny_model()}")
-    arena.restart()
-    batch = algorithm_in(config, arena).estimate(collect(arena, 4))
+    config, collector = stirred_collector(f"{toy('Match')} model=gpt2 model.name={tiny_model()}")
+    collector.restart()
+    batch = algorithm_in(config, collector).compute_advantages(collect(collector, 4))
     torch.testing.assert_close(
-        scored(arena.policy, batch.decisions, "values").mean(), batch.returns.mean(), atol=1e-4, rtol=0
+        scored(collector.policy, batch.decisions, "values").mean(), batch.returns.mean(), atol=1e-4, rtol=0
     )

@@ -1,20 +1,20 @@
 import torch
 
+from opsarena.policies.networks.architectures import Lstm, Tabular
 from opsarena.policies.settings import NetworkSettings
-from opsarena.policies.towers import Lstm, Tabular
-from support.runs import stirred_arena
+from support.runs import stirred_collector
 
 
 def policy_and_inputs(words):
-    _, arena = stirred_arena(f"{words} algo.envs=3")
-    arena.restart()
-    observation = arena.env.observe()
-    return arena.policy, arena.actor.inputs(observation, observation.active)
+    _, collector = stirred_collector(f"{words} algo.envs=3")
+    collector.restart()
+    observation = collector.env.observe()
+    return collector.policy, collector.actor.inputs(observation, observation.active)
 
 
 def test_the_set_network_does_not_care_which_slot_an_entity_is_in():
     policy, inputs = policy_and_inputs("env=cloud model=set")
-    entities = policy.layout.entities
+    entities = policy.env_spec.entities
     order = torch.randperm(entities.count)
 
     def moved(columns, each):

@@ -20,23 +20,33 @@ from opsarena.policies.llm.samples import Completion, Sample, Samples
 from opsarena.policies.llm.speaker import Speaker
 from opsarena.rollouts.rollout import collect
 from support.prompts import PROMPTS, named, write_prompts
-from support.runs import algorithm_in, mean, policy_and_requests, refusal, sampled, scored, stirred_arena, toy, train
+from support.runs import (
+    algorithm_in,
+    mean,
+    policy_and_requests,
+    refusal,
+    sampled,
+    scored,
+    stirred_collector,
+    toy,
+    train,
+)
 
 FREE = "model.decoding=free model.max_new_tokens=6"
 CLOSED = {"type": "object", "additionalProperties": False}
 SIMULATORS = ["env=cloud", "env=gov", "env=civic", "env=delegation", "env=sensors"]
 
 
-def language_arena(folder, words):
-    _, arena = stirred_arena(f"algo=grpo algo.groups=branch model.name={folder} algo.envs=2 {words}")
-    arena.restart()
-    return arena
+def language_collector(folder, words):
+    _, collector = stirred_collector(f"algo=grpo algo.groups=branch model.name={folder} algo.envs=2 {words}")
+    collector.restart()
+    return collector
 
 
-def read(arena, text):
+def read(collector, text):
     """The action that the first agent plays for that reply."""
-    observation = arena.env.unwrapped.observe()
-    return arena.env.translator.actions(observation, np.full(observation.active.shape, Reply(text)))[0, 0]
+    observation = collector.env.unwrapped.observe()
+    return collector.env.translator.actions(observation, np.full(observation.active.shape, Reply(text)))[0, 0]
 
 
 @torch.no_grad()
@@ -54,11 +64,11 @@ def test_many_field_replies_are_sampled_with_probabilities_that_sum_to_one(tiny_
 
 
 def test_civics_reply_is_the_json_object_of_its_action(tiny_model):
-    arena = language_arena(tiny_model(), "env=civic")
-    replies = Speaker(arena.policy, torch.Generator())(arena.env.observe())
-    actions = arena.env.translator.actions(arena.env.unwrapped.observe(), replies)
+    collector = language_collector(tiny_model(), "env=civic")
+    replies = Speaker(collector.policy, torch.Generator())(collector.env.observe())
+    actions = collector.env.translator.actions(collector.env.unwrapped.observe(), replies)
     for [action], [reply] in zip(actions, replies, strict=True):
-        said, played = json.loads(reply.text), arena.policy.blueprint.spaces.decode(0, action)
+        said, played = json.loads(reply.text), collector.policy.spec.spaces.decode(0, action)
         subsidy = ["none", "agriculture", "industry", "technology"][played.pop("subsidy_policy")]
         assert subsidy == said.pop("subsidy_policy")
         assert said == pytest.approx({name: value.item() for name, value in played.items()})
@@ -66,13 +76,13 @@ def test_civics_reply_is_the_json_object_of_its_action(tiny_model):
 
 @pytest.mark.parametrize("words", [*SIMULATORS, toy("Nested"), "env=pettingzoo env.id=support.toys:Relay"])
 def test_any_legal_reply_parses_back_to_its_action_among_any_other_text(tiny_model, words):
-    arena = language_arena(tiny_model(), words)
-    rng, rollout, spaces = np.random.default_rng(0), collect(arena, 4), arena.policy.blueprint.spaces
-    assert not arena.tally.totals["illegal"].any()
+    collector = language_collector(tiny_model(), words)
+    rng, rollout, spaces = np.random.default_rng(0), collect(collector, 4), collector.policy.spec.spaces
+    assert not collector.stats.totals["illegal"].any()
     for request, _ in rollout.decisions.samples:
         choices = request.choices
         values = spaces.grids(request.agent, list(map(len, choices.fields)))
-        amounts = values[len(spaces.layout.choices) :]
+        amounts = values[len(spaces.spec.choices) :]
         for _ in range(20):
             picked, other = ([rng.choice(legal) for legal in choices.legal] for _ in "ab")
             noise = "".join(rng.choice(list(string.printable + "é漢"), rng.integers(60)))
@@ -103,7 +113,7 @@ def test_any_legal_reply_parses_back_to_its_action_among_any_other_text(tiny_mod
     ],
 )
 def test_the_parser_is_tolerant_but_never_guesses(tiny_model, words, said, expected):
-    np.testing.assert_allclose(read(language_arena(tiny_model(), words), said), expected, atol=1e-6)
+    np.testing.assert_allclose(read(language_collector(tiny_model(), words), said), expected, atol=1e-6)
 
 
 def test_a_users_own_parser_is_used_and_needs_trust_when_loaded(tiny_model):
@@ -111,10 +121,12 @@ def test_a_users_own_parser_is_used_and_needs_trust_when_loaded(tiny_model):
         return {"seven": 7, "broken": "?"}.get(reply)
 
     words = f"{toy('Match')} env.noop_action=5 env.parser={named(letters)} {FREE}"
-    arena = language_arena(tiny_model(), words)
-    np.testing.assert_allclose([read(arena, "<think>5</think>seven"), read(arena, "Action: 7")], [[2], [np.nan]])
+    collector = language_collector(tiny_model(), words)
+    np.testing.assert_allclose(
+        [read(collector, "<think>5</think>seven"), read(collector, "Action: 7")], [[2], [np.nan]]
+    )
     with pytest.raises(UsageError, match=r"env\.parser failed on the reply 'broken'"):
-        read(arena, "broken")
+        read(collector, "broken")
     train(f"algo=grpo model.name={tiny_model()} {words} total_steps=1 eval.episodes=0")
     with pytest.raises(UsageError, match="trust_code=True"):
         load_policy("run")
@@ -171,9 +183,9 @@ def test_nonsense_is_counted_penalised_in_training_only_and_played_as_the_noop(t
     words = f"algo=grpo model.name={tiny_model()} {FREE} algo.envs=1 algo.horizon=1"
     returns = {}
     for penalty in (0, 2):
-        config, arena = stirred_arena(words)
-        arena.illegal_penalty = penalty
-        returns[penalty] = algorithm_in(config, arena).collect().returns
+        config, collector = stirred_collector(words)
+        collector.illegal_penalty = penalty
+        returns[penalty] = algorithm_in(config, collector).collect().returns
     torch.testing.assert_close(returns[2], returns[0] - 2)
 
     result = train(f"{words} total_steps=1 eval.episodes=2 eval.every=0")
@@ -181,7 +193,7 @@ def test_nonsense_is_counted_penalised_in_training_only_and_played_as_the_noop(t
     assert mean(result) == mean(result, policy="noop")
     assert "illegal reply" in Path("run/samples.txt").read_text()
     with patch("opsarena.policies.agent.log") as log:
-        assert load_policy("run").act(arena.env.unwrapped.observe().features[0, 0]) == 0
+        assert load_policy("run").act(collector.env.unwrapped.observe().features[0, 0]) == 0
     log.warning.assert_called_once()
     assert "env.noop_action" in refusal(lambda words: train(words, "other"), f"{words} {toy('Match')}")
 
@@ -197,9 +209,11 @@ def test_a_model_that_writes_freely_learns_to_answer(tiny_model):
 
 
 def test_past_turns_are_in_the_prompt_until_the_episode_ends(tiny_model):
-    _, arena = stirred_arena(f"model=gpt2 model.name={tiny_model()} {toy('Recall')} algo.envs=1 model.history=2")
-    arena.restart()
-    rollout = collect(arena, 6)
+    _, collector = stirred_collector(
+        f"model=gpt2 model.name={tiny_model()} {toy('Recall')} algo.envs=1 model.history=2"
+    )
+    collector.restart()
+    rollout = collect(collector, 6)
     prompts = [request.turn.messages[1]["content"] for request, _ in rollout.decisions.samples]
     cue = prompts[0].removeprefix("Observation: ")
     assert [prompt.count("You replied: Action: 2") for prompt in prompts] == [0, 1, 2, 2, 2, 0]

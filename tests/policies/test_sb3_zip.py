@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from opsarena.envs.factory import make_env
 from opsarena.evaluation.episodes import play
-from opsarena.policies.sb3_zip import SB3Zip
+from opsarena.policies.networks.sb3_zip import SB3Zip
 from opsarena.training.config import parse_env
 from support.runs import evaluate, mean, refusal
 

@@ -7,10 +7,10 @@ import pytest
 
 import opsarena
 from opsarena.envs.factory import make_env, make_text_view
-from opsarena.envs.registry import SIMULATORS
-from opsarena.envs.sensors.state import AGENTS
 from opsarena.report import charts, replay
 from opsarena.report.pages import render
+from opsarena.simulators.registry import SIMULATORS
+from opsarena.simulators.sensors.state import AGENTS
 from opsarena.training.config import parse_env
 from support.markup import HOSTILE, Page
 from support.runs import evaluate, toy, train

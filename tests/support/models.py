@@ -2,7 +2,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, BertConfig, BertModel, BertTokenizer, PreTrainedTokenizerFast
 
-from opsarena.envs.cloud.text import CloudText
+from opsarena.simulators.cloud.text import CloudText
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 1024}
 LLAMA_LIKE = {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 16, "attention_dropout": 0.1}

@@ -19,7 +19,7 @@ from opsarena.cli.composing import composed
 from opsarena.policies.base import Terms
 from opsarena.policies.llm.samples import Samples
 from opsarena.policies.llm.speaker import Speaker
-from opsarena.rollouts.arena import arena_for
+from opsarena.rollouts.collector import collector_for
 from opsarena.training.assembly import initial_policy, new_algorithm, new_progress, training_env
 from opsarena.training.config import parse_config
 
@@ -119,23 +119,23 @@ def stir(policy, seed=0):
         parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
 
 
-def stirred_arena(words):
-    """A config and an arena whose policy is far from uniform, so that a mistake in its inputs shows."""
+def stirred_collector(words):
+    """A config and a collector whose policy is far from uniform, so that a mistake in its inputs shows."""
     config = parse_config(composed(words.split()))
     env = training_env(config)
     policy = initial_policy(config, env, torch.device("cpu"))
     stir(policy)
-    return config, arena_for(env, policy, config.seed)
+    return config, collector_for(env, policy, config.seed)
 
 
-def algorithm_in(config, arena):
+def algorithm_in(config, collector):
     """As it is once fitting has begun, but that an update leaves its gradients, and changes no weight."""
-    env = arena.env.unwrapped
-    algorithm = new_algorithm(config, arena.policy, env, new_progress(config, env))
-    algorithm.arena, algorithm.manual_backward = arena, torch.Tensor.backward
+    env = collector.env.unwrapped
+    algorithm = new_algorithm(config, collector.policy, env, new_progress(config, env))
+    algorithm.collector, algorithm.manual_backward = collector, torch.Tensor.backward
     algorithm.optimizers = algorithm.optimiser = Mock()
     if config.algo.kl_penalty:
-        arena.policy.keep_reference(base=config.algo.kl_reference == "base")
+        collector.policy.keep_reference(base=config.algo.kl_reference == "base")
     return algorithm
 
 
@@ -147,10 +147,10 @@ def gradients_of(algorithm, batch):
 
 def policy_and_requests(folder, words=""):
     """A stirred language model, and its first turns in three episodes."""
-    _, arena = stirred_arena(f"algo=grpo model.name={folder} algo.envs=3 algo.groups=branch {words}")
-    arena.restart()
-    observation = arena.env.observe()
-    return arena.policy, Speaker(arena.policy, None).requests(observation, observation.active)
+    _, collector = stirred_collector(f"algo=grpo model.name={folder} algo.envs=3 algo.groups=branch {words}")
+    collector.restart()
+    observation = collector.env.observe()
+    return collector.policy, Speaker(collector.policy, None).requests(observation, observation.active)
 
 
 def sampled(policy, requests, greedy=False):
@@ -161,6 +161,8 @@ def sampled(policy, requests, greedy=False):
 def scored(policy, decisions, column="log_probs", **terms):
     """The learner's figures for each row, with any steps summed."""
     rows = torch.arange(decisions.rows)
-    pieces = [rows[piece] for piece in policy.pieces(decisions)]
-    figures = [getattr(policy.score(decisions.take(piece), Terms(**terms)), column) for piece in pieces]
-    return torch.cat([each.sum(dim=2) if each.ndim == 3 else each for each in figures])[torch.cat(pieces).argsort()]
+    microbatches = [rows[microbatch] for microbatch in policy.microbatches(decisions)]
+    figures = [getattr(policy.score(decisions.take(microbatch), Terms(**terms)), column) for microbatch in microbatches]
+    return torch.cat([each.sum(dim=2) if each.ndim == 3 else each for each in figures])[
+        torch.cat(microbatches).argsort()
+    ]

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.spaces import Discrete, Text
 from pettingzoo import AECEnv, ParallelEnv
 
-from opsarena.envs.tally import Tally
+from opsarena.envs.episode_stats import EpisodeStats
 from opsarena.envs.text.types import Reply, replying
 
 WORDS = ["red", "green", "blue"]
@@ -21,10 +21,10 @@ def saying(function):
 
 def played(env, rule, seeds):
     env.reset(np.array(seeds))
-    tally = Tally(env)
+    stats = EpisodeStats(env)
     while (observation := env.observe()).active.any():
-        tally.add(observation.active, env.step(rule(observation)))
-    return tally.finish(np.arange(env.size))
+        stats.add(observation.active, env.step(rule(observation)))
+    return stats.finish(np.arange(env.size))
 
 
 def contents(env, row=0, agent=0):

@@ -9,7 +9,7 @@ import torch.distributed as distributed
 from opsarena.algos import ranks
 from opsarena.policies.moments import Moments
 from opsarena.rollouts.rollout import collect
-from support.runs import algorithm_in, gradients_of, stirred_arena
+from support.runs import algorithm_in, gradients_of, stirred_collector
 
 TEAM = "env=sensors env.task=easy model.share_parameters=false algo.envs=2 algo.epochs=1 algo.minibatches=1"
 LANGUAGE = f"model=gpt2 model.name={sys.argv[1]} model.dtype=float32 model.pack_tokens=1"
@@ -18,10 +18,10 @@ WRITING = "model.decoding=free model.max_new_tokens=3 algo.average=token"
 
 
 def prepared(words):
-    config, arena = stirred_arena(f"{TEAM} {words}")
-    arena.restart()
-    algorithm = algorithm_in(config, arena)
-    batch = algorithm.estimate(algorithm.collect() if config.algo.name == "grpo" else collect(arena, 2))
+    config, collector = stirred_collector(f"{TEAM} {words}")
+    collector.restart()
+    algorithm = algorithm_in(config, collector)
+    batch = algorithm.compute_advantages(algorithm.collect() if config.algo.name == "grpo" else collect(collector, 2))
     return algorithm, batch, gradients_of(algorithm, batch)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from opsarena.training.history import read_series
+from opsarena.tracking.history import read_series
 from support.runs import refusal, toy, train
 
 RUN = f"{toy('Match')} algo.envs=2 algo.rollout_steps=8 total_steps=32 eval.episodes=0"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from opsarena.training.checkpoint import read_checkpoint
-from support.runs import evaluate, mean, result_of, same_weights, stirred_arena, train
+from support.runs import evaluate, mean, result_of, same_weights, stirred_collector, train
 
 RUNS = sorted(Path(__file__).parents[1].glob("released/*/*/"))
 
@@ -27,9 +27,11 @@ def test_a_released_run_is_evaluated_and_resumed(source, tiny_model):
 
 def test_past_turns_that_were_saved_as_numbers_are_in_the_next_prompt(tiny_model):
     source = next(run for run in RUNS if run.name == "history")
-    _, arena = stirred_arena(f"algo=grpo model.name={tiny_model()} algo.envs=2 env.scenario.steps=6 model.history=2")
-    arena.load_state_dict(read_checkpoint(source / "checkpoints/last.ckpt")["algorithm"]["ranks"][0]["arena"])
-    lines = arena.env.observe().turns[0, 0].messages[1]["content"].splitlines()
+    _, collector = stirred_collector(
+        f"algo=grpo model.name={tiny_model()} algo.envs=2 env.scenario.steps=6 model.history=2"
+    )
+    collector.load_state_dict(read_checkpoint(source / "checkpoints/last.ckpt")["algorithm"]["ranks"][0]["arena"])
+    lines = collector.env.observe().turns[0, 0].messages[1]["content"].splitlines()
     assert [line for line in lines if line in ("Earlier:", "Now:")] == ["Earlier:", "Earlier:", "Now:"]
     assert lines[lines.index("Now:") - 5 : lines.index("Now:")] == [
         "idle needed tiny fox",

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import yaml
 
-from opsarena.training.history import read_series
-from opsarena.training.mlflow_store import connect
+from opsarena.tracking.history import read_series
+from opsarena.tracking.mlflow_store import connect
 from support.runs import QUIET, evaluate, finish, mean, refusal, result_of, run_id_of, start, toy, train
 
 SMALL = "algo.envs=2 algo.rollout_steps=8 total_steps=16"

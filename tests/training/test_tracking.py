@@ -4,9 +4,9 @@ from unittest.mock import patch
 
 import pytest
 
+from opsarena.tracking.history import append_entry, read_series
+from opsarena.tracking.mlflow_store import connect
 from opsarena.training import tracking
-from opsarena.training.history import append_entry, read_series
-from opsarena.training.mlflow_store import connect
 from opsarena.training.monitor import Monitor
 from support.runs import evaluate, mean, refusal, run_id_of, toy, train
 

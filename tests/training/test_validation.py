@@ -19,8 +19,10 @@ def test_best_prefers_meeting_the_limits_and_then_the_score():
 
 
 def test_once_an_episode_has_no_score_it_goes_by_return_even_after_a_resume(caplog):
-    judge = SimpleNamespace(baselines={}, play_policy=lambda score: {"return": np.array([1.0, 3.0]), "score": score})
-    first, resumed = Validation(judge, lambda: None), Validation(judge, lambda: None)
+    evaluator = SimpleNamespace(
+        baselines={}, play_policy=lambda score: {"return": np.array([1.0, 3.0]), "score": score}
+    )
+    first, resumed = Validation(evaluator, lambda: None), Validation(evaluator, lambda: None)
     assert first.run(np.array([0.0, 1.0]), Progress(Budget(10)))["validation/score"] == 0.5
     first.run(np.array([np.nan, 1.0]), Progress(Budget(10)))
     resumed.load_state_dict(first.state_dict())

@@ -1,4 +1,4 @@
-"""What the reinforcement learning algorithms share: the arena, the schedules and the terms of their losses."""
+"""What the reinforcement learning algorithms share: the collector, the schedules and the terms of their losses."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -13,10 +13,10 @@ from opsarena.algos.losses import approximate_kl, clipped_policy_loss, is_clippe
 from opsarena.algos.progress import Progress
 from opsarena.algos.schedule import scheduled
 from opsarena.algos.settings import RLSettings
-from opsarena.envs.tally import Episodes
+from opsarena.envs.episode_stats import Episodes
 from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.policies.base import Decisions, Policy, Scores, Terms
-from opsarena.rollouts.arena import arena_for
+from opsarena.rollouts.collector import collector_for
 
 SettingsT = TypeVar("SettingsT", bound=RLSettings)
 BatchT = TypeVar("BatchT", bound=Any)
@@ -38,10 +38,10 @@ class Algorithm(Learner[SettingsT]):
         if self.terms.kl:  # the policy is still the run's first, since a checkpoint is loaded after this
             self.policy.keep_reference(base=self.settings.kl_reference == "base")
         shaping = self.settings.illegal_penalty, self.settings.team_spirit
-        self.arena = arena_for(self.env, self.policy, self.seed, self.global_rank, *shaping)
+        self.collector = collector_for(self.env, self.policy, self.seed, self.global_rank, *shaping)
 
     def follow_schedules(self) -> None:
-        settings, share = self.settings, self.progress.share
+        settings, share = self.settings, self.progress.fraction
         self.entropy_bonus = scheduled(settings.entropy_bonus, settings.entropy_schedule, share)
         left = scheduled(1.0, settings.clip_schedule, share)
         self.clip = left * settings.clip, left * (settings.clip_high or settings.clip)
@@ -54,11 +54,11 @@ class Algorithm(Learner[SettingsT]):
         self.means.add(1, entropy_bonus=self.entropy_bonus)
         decisions = self.play_and_learn()
         self.policy.update_statistics(decisions, ranks.total)  # only now, so that a rollout and its updates agree
-        return self.arena.take_counts()
+        return self.collector.take_counts()
 
-    def pieces(self, batch: BatchT) -> Iterator[BatchT]:
+    def microbatches(self, batch: BatchT) -> Iterator[BatchT]:
         """A minibatch in parts that each fit one backward pass. A rank's minibatch may be empty."""
-        for rows in self.policy.pieces(batch.decisions) if batch.decisions.rows else ():
+        for rows in self.policy.microbatches(batch.decisions) if batch.decisions.rows else ():
             yield batch if isinstance(rows, slice) and rows == slice(None) else batch.take(rows)
 
     def surrogate(
@@ -84,11 +84,11 @@ class Algorithm(Learner[SettingsT]):
         return self.settings.kl_penalty * kl - self.entropy_bonus * entropy
 
     def rank_state(self) -> dict[str, Any]:
-        return {"arena": self.arena.state_dict()}
+        return {"arena": self.collector.state_dict()}
 
     def load_rank_state(self, state: dict[str, Any]) -> None:
         self.env.level = self.progress.level
-        self.arena.load_state_dict(state["arena"])
+        self.collector.load_state_dict(state["arena"])
 
 
 def _summed(terms: Tensor, weights: Tensor | None) -> Tensor:

@@ -11,8 +11,8 @@ from opsarena.envs.text.view import TextViewBatch
 from opsarena.errors import UsageError
 from opsarena.files import read_text
 from opsarena.policies.llm.samples import Completion, Request, Sample, Samples
-from opsarena.rollouts.arena import Arena
 from opsarena.rollouts.branches import continuations
+from opsarena.rollouts.collector import RolloutCollector
 
 if TYPE_CHECKING:
     from opsarena.policies.llm.policy import LanguagePolicy
@@ -20,17 +20,19 @@ if TYPE_CHECKING:
 ROLES = ("system", "user", "assistant", "tool")
 
 
-def demonstrated(arena: Arena, policy: "LanguagePolicy", teacher: Any, count: int, noise: float) -> Samples:
+def demonstrated(
+    collector: RolloutCollector, policy: "LanguagePolicy", teacher: Any, count: int, noise: float
+) -> Samples:
     """`count` of a player's decisions, drawn from whole training episodes and put in the policy's own words.
 
     `noise` applies where the environment has a random player.
     """
-    env, rng, examples = arena.env, arena.rng, list[Sample]()
+    env, rng, examples = collector.env, collector.rng, list[Sample]()
     players = [teacher, continuations(env).get("random", teacher) if noise else teacher]
     if isinstance(env, TextViewBatch):
         players = list(map(env.voiced, players))
     while len(examples) < count:
-        arena.restart()
+        collector.restart()
         teach, stray = (player(env, rng) for player in players)
         while (observation := env.observe()).active.any():
             played = taught = teach(observation)
@@ -40,7 +42,7 @@ def demonstrated(arena: Arena, policy: "LanguagePolicy", teacher: Any, count: in
                     examples.append(_example(policy, observation.turns[row, agent], reply, agent))
             if players[1] is not players[0]:
                 played = np.where(rng.random(taught.shape) < noise, stray(observation), taught)
-            arena.step(played)
+            collector.step(played)
         if not examples:
             raise UsageError("algo.teacher gave no usable reply. Choose another.")
     return Samples([examples[index] for index in rng.permutation(len(examples))[:count]], np.arange(count))

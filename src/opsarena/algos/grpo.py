@@ -34,19 +34,19 @@ class Batch(NamedTuple):
 class GRPO(Algorithm[GRPOSettings]):
     def play_and_learn(self) -> Decisions:
         groups = self.collect()
-        self.learn(self.estimate(groups))
+        self.learn(self.compute_advantages(groups))
         return groups.decisions
 
     def collect(self) -> Groups:
         settings = self.settings
         size = None if settings.group_size == "all" else int(settings.group_size)
         if size and settings.groups == "episode":
-            return episode_groups(self.arena, size, settings.gamma if settings.credit == "turn" else None)
+            return episode_groups(self.collector, size, settings.gamma if settings.credit == "turn" else None)
         one_update = settings.epochs == settings.minibatches == 1
         branching = settings.rollout_steps, size, settings.horizon, settings.continuation, settings.gamma, one_update
-        return branch_groups(self.arena, Branching(*branching))
+        return branch_groups(self.collector, Branching(*branching))
 
-    def estimate(self, groups: Groups) -> Batch:
+    def compute_advantages(self, groups: Groups) -> Batch:
         advantages = self.advantages(groups).flatten()[groups.members]
         return Batch(groups.decisions, groups.log_probs, advantages, *self.weights(groups))
 
@@ -77,16 +77,16 @@ class GRPO(Algorithm[GRPOSettings]):
             )
         if self.settings.average == "token":
             return kept, (kept * lengths).sum(dim=1)
-        longest = getattr(self.policy.blueprint.model, "max_new_tokens", 1)
+        longest = getattr(self.policy.spec.model, "max_new_tokens", 1)
         return kept / (lengths if self.settings.average == "sequence" else longest), shares.sum(dim=1)
 
     def learn(self, batch: Batch) -> None:
         for _ in range(self.settings.epochs):
-            for rows in minibatches(batch.decisions, self.settings.minibatches, self.arena.generator):
+            for rows in minibatches(batch.decisions, self.settings.minibatches, self.collector.generator):
                 minibatch = batch.take(rows.to(self.device))
                 count = self.global_count(float(minibatch.counts.sum()))
-                for piece in self.pieces(self.with_a_gradient(minibatch)):
-                    self.accumulate(self.loss(piece) / count)
+                for microbatch in self.microbatches(self.with_a_gradient(minibatch)):
+                    self.accumulate(self.loss(microbatch) / count)
                 self.apply_gradients()
 
     def with_a_gradient(self, batch: Batch) -> Batch:

@@ -15,7 +15,7 @@ from opsarena.algos import ranks
 from opsarena.algos.progress import Means, Progress
 from opsarena.algos.schedule import scheduled
 from opsarena.algos.settings import AlgoSettings
-from opsarena.envs.tally import Episodes
+from opsarena.envs.episode_stats import Episodes
 from opsarena.policies.base import Policy
 
 SettingsT = TypeVar("SettingsT", bound=AlgoSettings)
@@ -60,12 +60,12 @@ class Learner(LightningModule, ABC, Generic[SettingsT]):
 
     def on_train_batch_start(self, *_: Any) -> int | None:
         """A run that is resumed after its last iteration has nothing left to do."""
-        self.trainer.should_stop = self.progress.share >= 1
+        self.trainer.should_stop = self.progress.fraction >= 1
         return -1 if self.trainer.should_stop else None
 
     def training_step(self, tick: int) -> None:
         started, settings = time.perf_counter(), self.settings
-        learning_rate = scheduled(settings.learning_rate, settings.learning_rate_schedule, self.progress.share)
+        learning_rate = scheduled(settings.learning_rate, settings.learning_rate_schedule, self.progress.fraction)
         self.optimiser.param_groups[0]["lr"] = learning_rate
         self.means = Means()
         self.means.add(1, learning_rate=learning_rate)
@@ -73,7 +73,7 @@ class Learner(LightningModule, ABC, Generic[SettingsT]):
         self.progress.record(started, *self.iterate())
         self.progress.metrics |= self.means.result()
         self.conclude()
-        self.trainer.should_stop = self.progress.share >= 1
+        self.trainer.should_stop = self.progress.fraction >= 1
 
     def global_count(self, count: float) -> float:
         """Losses are sums divided by this, so the ranks' gradients add up to the gradient of the mean."""

@@ -37,16 +37,16 @@ class PPO(Algorithm[PPOSettings]):
         super().__init__(settings, policy, env, progress, seed)
         constrained = progress.cost_limits if isinstance(settings, LagrangianSettings) else {}
         self.multipliers = {name: Multiplier() for name in constrained}
-        assert policy.blueprint.values == 1 + len(constrained)
-        self.scaler = ReturnScaler(env.size * len(env.agents), policy.blueprint.values, settings.gamma)
+        assert policy.spec.values == 1 + len(constrained)
+        self.scaler = ReturnScaler(env.size * len(env.agents), policy.spec.values, settings.gamma)
 
     def play_and_learn(self) -> Decisions:
-        self.arena.restart()
-        batch = self.estimate(collect(self.arena, self.settings.rollout_steps, list(self.multipliers)))
+        self.collector.restart()
+        batch = self.compute_advantages(collect(self.collector, self.settings.rollout_steps, list(self.multipliers)))
         self.learn(batch)
         return batch.decisions
 
-    def estimate(self, rollout: Rollout) -> Batch:
+    def compute_advantages(self, rollout: Rollout) -> Batch:
         """Advantages for the reward and each cost, then one standardised advantage that weighs them all."""
         settings = self.settings
         rewards = self.scaler(rollout.rewards, rollout.done) if settings.normalise_rewards else rollout.rewards
@@ -74,12 +74,12 @@ class PPO(Algorithm[PPOSettings]):
     def learn(self, batch: Batch) -> None:
         settings = self.settings
         for _ in range(settings.epochs):
-            for rows in minibatches(batch.decisions, settings.minibatches, self.arena.generator):
+            for rows in minibatches(batch.decisions, settings.minibatches, self.collector.generator):
                 count, kl = self.global_count(len(rows)), torch.zeros((), device=self.device)
-                for piece in self.pieces(batch.take(rows.to(self.device))):
-                    loss, piece_kl = self.loss(piece)
+                for microbatch in self.microbatches(batch.take(rows.to(self.device))):
+                    loss, microbatch_kl = self.loss(microbatch)
                     self.accumulate(loss / count)
-                    kl += piece_kl
+                    kl += microbatch_kl
                 if settings.target_kl and ranks.total(kl) / count > KL_STOP_FACTOR * settings.target_kl:
                     self.optimiser.zero_grad()
                     self.means.add(1, stopped_early=1)

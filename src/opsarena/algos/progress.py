@@ -9,9 +9,9 @@ import numpy as np
 
 from opsarena.algos import ranks
 from opsarena.algos.schedule import Budget
-from opsarena.envs.curriculum import Curriculum
-from opsarena.envs.tally import Episodes, join
+from opsarena.envs.episode_stats import Episodes, join
 from opsarena.errors import unknown
+from opsarena.simulators.curriculum import Curriculum
 
 Metrics = dict[str, float]
 
@@ -31,7 +31,7 @@ class Progress:
     metrics: Metrics = field(default_factory=dict, init=False)  # of the last iteration
 
     @property
-    def share(self) -> float:
+    def fraction(self) -> float:
         return self.budget.progress(self.env_steps, self.train_seconds)
 
     @property
@@ -53,7 +53,7 @@ class Progress:
         if self.curriculum:
             self.metrics["curriculum/level"] = self.curriculum.level
             judged = self._judged(episodes, self.curriculum) if episodes else np.zeros(0)
-            self.curriculum.update(float(judged.sum()), len(judged), self.share)
+            self.curriculum.update(float(judged.sum()), len(judged), self.fraction)
 
     def _episode_metrics(self, episodes: Episodes) -> Metrics:
         unlogged = ("level", "decisions", "illegal")

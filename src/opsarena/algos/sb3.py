@@ -17,9 +17,9 @@ from opsarena.algos.schedule import scheduled
 from opsarena.algos.settings import SB3Settings
 from opsarena.envs.batch import BatchEnv
 from opsarena.policies.base import Policy
-from opsarena.policies.network import NetworkPolicy
-from opsarena.policies.towers import ACTIVATIONS
-from opsarena.rollouts.arena import Arena
+from opsarena.policies.networks.architectures import ACTIVATIONS
+from opsarena.policies.networks.policy import NetworkPolicy
+from opsarena.rollouts.collector import RolloutCollector
 
 UNBOUNDED = 1e6  # Stable-Baselines3 wants finite bounds; the environment clips to its own
 METRICS = {
@@ -32,46 +32,46 @@ METRICS = {
 }
 
 
-class ArenaVecEnv(VecEnv):
-    """An arena as a `VecEnv`. Features and actions are scaled as `policy` scales them, so weights carry over."""
+class CollectorVecEnv(VecEnv):
+    """A collector as a `VecEnv`. Features and actions are scaled as `policy` scales them, so weights carry over."""
 
-    def __init__(self, arena: Arena, policy: NetworkPolicy) -> None:
-        self.arena, self.policy = arena, policy
+    def __init__(self, collector: RolloutCollector, policy: NetworkPolicy) -> None:
+        self.collector, self.policy = collector, policy
         self.seen: list[torch.Tensor] = []  # raw features, for the normaliser
-        layout = policy.layout
-        actions: spaces.Space = spaces.MultiDiscrete(list(layout.choices) or [1])
-        if layout.low:
-            actions = spaces.Box(-UNBOUNDED, UNBOUNDED, (len(layout.low),))
-        elif len(layout.choices) == 1:
-            actions = spaces.Discrete(layout.choices[0])
-        super().__init__(arena.env.size, spaces.Box(-np.inf, np.inf, (layout.features,)), actions)
+        spec = policy.env_spec
+        actions: spaces.Space = spaces.MultiDiscrete(list(spec.choices) or [1])
+        if spec.low:
+            actions = spaces.Box(-UNBOUNDED, UNBOUNDED, (len(spec.low),))
+        elif len(spec.choices) == 1:
+            actions = spaces.Discrete(spec.choices[0])
+        super().__init__(collector.env.size, spaces.Box(-np.inf, np.inf, (spec.features,)), actions)
 
     def reset(self) -> np.ndarray:
-        self.arena.restart()
+        self.collector.restart()
         self.seen.append(self._features())
         return self.policy.normalised(self.seen[-1]).cpu().numpy()
 
     def step_async(self, actions: np.ndarray) -> None:
-        if self.policy.layout.low:
+        if self.policy.env_spec.low:
             actions = self.policy.centre.cpu().numpy() + self.policy.half_range.cpu().numpy() * actions
         self._actions = actions.reshape(self.num_envs, 1, -1)
 
     def step_wait(self) -> Any:
-        step = self.arena.step(self._actions)
+        step = self.collector.step(self._actions)
         infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         if step.truncated.any():
             last = self.policy.normalised(self._features()).cpu().numpy()
             for row in np.flatnonzero(step.truncated):
                 infos[row] = {"TimeLimit.truncated": True, "terminal_observation": last[row]}
-        rewards = self.arena.rewards(step)[:, 0].astype(np.float32)
+        rewards = self.collector.rewards(step)[:, 0].astype(np.float32)
         return self.reset(), rewards, step.done, infos
 
     def _features(self) -> torch.Tensor:
-        return torch.from_numpy(self.arena.env.observe().features[:, 0]).to(self.policy.device)
+        return torch.from_numpy(self.collector.env.observe().features[:, 0]).to(self.policy.device)
 
     def env_method(self, method_name: str, *_: Any, **__: Any) -> Any:
         assert method_name == "action_masks"
-        return self.arena.env.observe().mask[:, 0]
+        return self.collector.env.observe().mask[:, 0]
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         return [None] * self.num_envs  # asked for `render_mode`, and whether `action_masks` exists
@@ -86,7 +86,7 @@ class ArenaVecEnv(VecEnv):
         """The run owns the environments."""
 
 
-def build_trainer(settings: SB3Settings, env: ArenaVecEnv, progress: Progress, seed: int) -> Any:
+def build_trainer(settings: SB3Settings, env: CollectorVecEnv, progress: Progress, seed: int) -> Any:
     network = env.policy.settings
     architecture: dict[str, Any] = {
         "net_arch": {"pi": network.hidden, "vf": network.hidden},
@@ -102,8 +102,8 @@ def build_trainer(settings: SB3Settings, env: ArenaVecEnv, progress: Progress, s
     model = trainer(
         "MlpLstmPolicy" if trainer is RecurrentPPO else "MlpPolicy",
         VecNormalize(env, norm_obs=False, gamma=settings.gamma) if settings.normalise_rewards else env,
-        learning_rate=lambda _: scheduled(settings.learning_rate, settings.learning_rate_schedule, progress.share),
-        clip_range=lambda _: scheduled(settings.clip, settings.clip_schedule, progress.share),
+        learning_rate=lambda _: scheduled(settings.learning_rate, settings.learning_rate_schedule, progress.fraction),
+        clip_range=lambda _: scheduled(settings.clip, settings.clip_schedule, progress.fraction),
         n_steps=settings.rollout_steps,
         batch_size=max(2, -(-settings.envs * settings.rollout_steps // settings.minibatches)),
         n_epochs=settings.epochs,
@@ -135,41 +135,43 @@ def export(source: Any, policy: NetworkPolicy) -> None:
             ours.lstm.load_state_dict(lstm.state_dict())
             ours = ours.mlp
             # Ours also reads the features directly; theirs does not.
-            weights["0.weight"] = torch.nn.functional.pad(weights["0.weight"], (0, policy.layout.features))
+            weights["0.weight"] = torch.nn.functional.pad(weights["0.weight"], (0, policy.env_spec.features))
         ours.body.load_state_dict(weights)
         ours.head.load_state_dict(head.state_dict())
-    if policy.layout.low:
+    if policy.env_spec.low:
         policy.log_std.copy_(source.log_std)
 
 
 class _Iterations(BaseCallback):
     """Closes an iteration when the next rollout starts, which is when its updates are done."""
 
-    def __init__(self, settings: SB3Settings, env: ArenaVecEnv, progress: Progress, report: Callable[[], None]) -> None:
+    def __init__(
+        self, settings: SB3Settings, env: CollectorVecEnv, progress: Progress, report: Callable[[], None]
+    ) -> None:
         super().__init__()
         self.settings, self.env, self.progress, self.report = settings, env, progress, report
         self.started = time.perf_counter()
 
     def _on_rollout_start(self) -> None:
         model: Any = self.model
-        arena, policy, progress = self.env.arena, self.env.policy, self.progress
+        collector, policy, progress = self.env.collector, self.env.policy, self.progress
         export(model.policy, policy)
-        if arena.steps:
+        if collector.steps:
             if policy.normaliser is not None:
                 policy.normaliser.update(torch.cat(self.env.seen))
                 model._last_obs = policy.normalised(self.env.seen[-1]).cpu().numpy()
             self.env.seen.clear()
-            progress.record(self.started, *arena.take_counts())
+            progress.record(self.started, *collector.take_counts())
             logged = self.logger.name_to_value
             progress.metrics |= {f"update/{ours}": float(logged[f"train/{theirs}"]) for theirs, ours in METRICS.items()}
         self.report()
-        arena.env.level = progress.level
-        model.ent_coef = scheduled(self.settings.entropy_bonus, self.settings.entropy_schedule, progress.share)
-        model.ent_coef *= self.settings.gaussian_entropy if policy.layout.low else 1.0
+        collector.env.level = progress.level
+        model.ent_coef = scheduled(self.settings.entropy_bonus, self.settings.entropy_schedule, progress.fraction)
+        model.ent_coef *= self.settings.gaussian_entropy if policy.env_spec.low else 1.0
         self.started = time.perf_counter()
 
     def _on_step(self) -> bool:
-        return self.progress.share < 1
+        return self.progress.fraction < 1
 
 
 def train_with_sb3(
@@ -183,6 +185,6 @@ def train_with_sb3(
     """Leaves the trained weights in `policy`. `report` is called before the first iteration and after each."""
     assert isinstance(policy, NetworkPolicy)
     env.level = progress.level
-    vec_env = ArenaVecEnv(Arena(env, policy, seed, illegal_penalty=settings.illegal_penalty), policy)
+    vec_env = CollectorVecEnv(RolloutCollector(env, policy, seed, illegal_penalty=settings.illegal_penalty), policy)
     trainer = build_trainer(settings, vec_env, progress, seed)
     trainer.learn(2**62, callback=_Iterations(settings, vec_env, progress, report), log_interval=None)

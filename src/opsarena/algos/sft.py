@@ -7,7 +7,7 @@ from opsarena.algos.learner import Learner
 from opsarena.algos.progress import Progress
 from opsarena.algos.schedule import Budget
 from opsarena.algos.settings import SFTSettings
-from opsarena.envs.tally import Episodes
+from opsarena.envs.episode_stats import Episodes
 from opsarena.policies.base import Policy, Terms
 from opsarena.policies.llm.samples import Samples
 
@@ -34,9 +34,9 @@ class SFT(Learner[SFTSettings]):
 
     def learn(self, batch: Samples) -> None:
         tokens = self.global_count(float(batch.lengths(self.device).sum()))
-        for piece in map(batch.take, self.policy.pieces(batch)):
-            scores = self.policy.score(piece, Terms(tempered=False))
-            loss, count = -scores.log_probs.sum(), float(piece.lengths(self.device).sum())
+        for microbatch in map(batch.take, self.policy.microbatches(batch)):
+            scores = self.policy.score(microbatch, Terms(tempered=False))
+            loss, count = -scores.log_probs.sum(), float(microbatch.lengths(self.device).sum())
             assert scores.likeliest is not None
             self.means.add(count, loss=loss.detach(), mean_token_accuracy=scores.likeliest.detach().sum())
             self.accumulate(loss / tokens)

@@ -66,7 +66,7 @@ class Session(Environment):
             raise UsageError("No episode is under way. Reset first, in the same WebSocket session.")
         if problem := jsonschema.exceptions.best_match(self._actions.iter_errors(action.action)):
             raise UsageError(f"That is not an action: {problem.message}.")
-        spaces, agents = self.env.spaces, self.env.layout.agents
+        spaces, agents = self.env.spaces, self.env.spec.agents
         moves = [action.action[agent] for agent in agents] if len(agents) > 1 else [action.action]
         step = self.env.step(np.stack([spaces.encode(*move) for move in enumerate(moves)])[None])
         self._state.step_count += 1
@@ -82,7 +82,7 @@ class Session(Environment):
             "done": bool(step.done[0]),
             "truncated": bool(step.truncated.any()),
             "illegal": bool(step.illegal.any()),
-            "rewards": dict(zip(self.env.layout.agents, step.rewards[0].tolist(), strict=True)),
+            "rewards": dict(zip(self.env.spec.agents, step.rewards[0].tolist(), strict=True)),
             "reward_parts": dict(zip(self.env.reward_parts, step.reward_parts[0].mean(axis=0).tolist(), strict=True)),
             "costs": {name: float(cost[0]) for name, cost in step.costs.items()},
             "score": grades.pop("score", None),
@@ -92,7 +92,7 @@ class Session(Environment):
     def _seen(self, **outcome: Any) -> Seen:
         seen = self.env.observe()
         [features], [masks], [active] = seen[:3]
-        agents, observations, texts, legal = self.env.layout.agents, {}, {}, []
+        agents, observations, texts, legal = self.env.spec.agents, {}, {}, []
         for index, agent in enumerate(agents):
             words = seen.texts_of(0, index)
             observation, mask = self.env.spaces.native(index, features[index], masks[index], words)
@@ -125,5 +125,5 @@ def create_server(settings: EnvSettings, sessions: int) -> FastAPI:
 
 
 def _team_space(spaces: Spaces, kind: str) -> Space:
-    own = [(agent, getattr(codec, kind)) for agent, codec in zip(spaces.layout.agents, spaces.codecs, strict=True)]
+    own = [(agent, getattr(codec, kind)) for agent, codec in zip(spaces.spec.agents, spaces.codecs, strict=True)]
     return Dict(own) if len(own) > 1 else own[0][1]

@@ -18,9 +18,9 @@ from opsarena.cli.composing import choices_of
 from opsarena.cli.exits import exit_status
 from opsarena.cli.options import Listening, Port, asked_for_help, environment, options, take
 from opsarena.endpoint import EndpointSettings
-from opsarena.envs.registry import SIMULATORS
 from opsarena.imports import require_extra
 from opsarena.settings import settings
+from opsarena.simulators.registry import SIMULATORS
 
 if TYPE_CHECKING:
     from opsarena.apps.web.offers import Offer

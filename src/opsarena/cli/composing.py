@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from opsarena.envs.factory import for_a_language_model, takes_text, with_files_read
-from opsarena.envs.settings import ForeignSettings, RemoteSettings, SimulatorSettings
+from opsarena.envs.settings import AdapterSettings, RemoteSettings, SimulatorSettings
 from opsarena.envs.text.settings import GameSettings, PromptsSettings
 from opsarena.errors import UsageError, unknown
 from opsarena.evaluation.settings import EvalSettings
@@ -27,7 +27,7 @@ CONF = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.paren
 SCHEMAS: dict[str, dict[str, type]] = {
     "env": {
         "simulator": SimulatorSettings,
-        "foreign": ForeignSettings,
+        "foreign": AdapterSettings,
         "remote": RemoteSettings,
         "prompts": PromptsSettings,
         "game": GameSettings,
@@ -75,7 +75,7 @@ def _suit(choices: Any, *, _root_: DictConfig) -> Any:
 
 
 def _takes_text(config: DictConfig) -> bool:
-    """A foreign environment has to be opened to find out, which is done once."""
+    """An adapted environment has to be opened to find out, which is done once."""
     if config.model.kind != "language":
         return False
     known = OmegaConf.get_cache(config)["takes_text"]

@@ -30,15 +30,15 @@ from opsarena.cli.exits import exit_status
 from opsarena.cli.options import asked_for_help
 from opsarena.cli.overrides import apply_overrides, parse_overrides, take_trust
 from opsarena.errors import UsageError, unknown
+from opsarena.folder import RunFolder, require_unused
 from opsarena.policies.hub import located
+from opsarena.tracking.mlflow_store import download_run
 from opsarena.training.config import RunConfig, parse_config, read_config
-from opsarena.training.folder import RunFolder, require_unused
-from opsarena.training.mlflow_store import download_run
+from opsarena.training.outside_code import require_trust
 from opsarena.training.sweep import jobs_of
-from opsarena.training.trust import require_trust
 
 if TYPE_CHECKING:
-    from opsarena.policies.sb3_zip import SB3Zip
+    from opsarena.policies.networks.sb3_zip import SB3Zip
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def _opened(paths: list[Path], normalisers: list[str | None], trust: bool) -> li
         return list(map(RunFolder.open, paths))
     if not trust:
         raise UsageError(f"{zips[0]} holds pickles, which run code as they load. If you trust it, add trust_code=true.")
-    from opsarena.policies.sb3_zip import SB3Zip
+    from opsarena.policies.networks.sb3_zip import SB3Zip
 
     files = (Path(str(name)).expanduser() if name else None for name in normalisers)
     return [SB3Zip(path, next(files, None)) if path in zips else RunFolder.open(path) for path in paths]
@@ -144,14 +144,14 @@ def _config(runs: list[RunFolder], overrides: dict[str, Any], baselines_alone: b
 def _evaluate(config: RunConfig, runs: list["RunFolder | SB3Zip"]) -> None:
     from opsarena.envs.factory import with_files_read
     from opsarena.training.devices import device_of, use_threads
-    from opsarena.training.testing import Comparison, open_judge, run_test, show
+    from opsarena.training.testing import Comparison, open_evaluator, run_test, show
     from opsarena.training.tracking import require_logger, tracking
 
     use_threads(config.trainer)
     require_logger(config.logger)
     device = device_of(config.trainer)
     comparison = Comparison(with_files_read(config.env), config.eval, config.algo.cost_limits, runs)
-    open_judge(comparison, device).close()  # a mistake should leave no folder behind
+    open_evaluator(comparison, device).close()  # a mistake should leave no folder behind
     folder = RunFolder.create(config.run_dir, f"{config.env.name}-evaluate")
     parameters = {
         "runs": [str(run.path) for run in runs],
@@ -167,7 +167,7 @@ def _rank(paths: list[Path], overrides: dict[str, Any]) -> None:
     from opsarena.envs.factory import with_files_read
     from opsarena.training.devices import device_of, use_threads
     from opsarena.training.leaderboard import Entrant, playing_on, run_leaderboard
-    from opsarena.training.testing import open_judge, show
+    from opsarena.training.testing import open_evaluator, show
     from opsarena.training.tracking import require_logger, tracking
 
     entrants = []
@@ -180,7 +180,7 @@ def _rank(paths: list[Path], overrides: dict[str, Any]) -> None:
     require_logger(ours.logger)
     device = device_of(ours.trainer)
     for entrant in entrants:  # a mistake should leave no folder behind
-        open_judge(entrant.comparison, device).close()
+        open_evaluator(entrant.comparison, device).close()
     folder = RunFolder.create(ours.run_dir, "sweep-evaluate")
     with tracking(ours.logger, folder, {"runs": [str(entrant.folder.path) for entrant in entrants]}) as tracker:
         result = run_leaderboard(entrants, folder, playing_on(device), left_out)

@@ -21,8 +21,8 @@ from opsarena.cli.options import asked_for_help, environment, options, take
 from opsarena.endpoint import Endpoint, EndpointSettings
 from opsarena.envs.settings import SimulatorSettings
 from opsarena.errors import UsageError
+from opsarena.folder import RunFolder
 from opsarena.settings import Natural, settings
-from opsarena.training.folder import RunFolder
 
 
 @settings
@@ -50,10 +50,10 @@ def main() -> None:
 
 def _run(endpoint: Endpoint, env: SimulatorSettings, tasks: list[str], chosen: LiveOptions) -> None:
     from opsarena.apps.live.session import LiveSession
-    from opsarena.envs.delegation import Delegation
-    from opsarena.envs.delegation.tasks import SLOTS
     from opsarena.policies.players import as_player
     from opsarena.policies.store import policy_folder, read_policy, require_fit
+    from opsarena.simulators.delegation import Delegation
+    from opsarena.simulators.delegation.tasks import SLOTS
 
     simulator = Delegation(env.task, 1, env.scenario)
     if len(simulator.bank.specialists) + chosen.new_specialists > SLOTS:

@@ -17,11 +17,11 @@ from opsarena.cli.composing import CONF, composed, for_hydra, group_list, readab
 from opsarena.cli.exits import exit_status
 from opsarena.cli.overrides import apply_overrides, parse_overrides, take_trust
 from opsarena.errors import UsageError
+from opsarena.folder import RunFolder
+from opsarena.tracking.mlflow_store import finish_parent
 from opsarena.training import sweep
 from opsarena.training.config import RunConfig, parse_config, read_config
-from opsarena.training.folder import RunFolder
-from opsarena.training.mlflow_store import finish_parent
-from opsarena.training.trust import require_trust
+from opsarena.training.outside_code import require_trust
 
 HELP = """Train a policy, then compare it with baselines on the same test episodes.
 

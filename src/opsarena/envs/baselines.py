@@ -8,14 +8,14 @@ from opsarena.types import Floats, Observation, Rule
 
 def random(env: BatchEnv, rng: np.random.Generator) -> Rule:
     """Uniform over the legal choices and within bounds; standard normal where a value has no bounds."""
-    layout = env.layout
-    low, high = np.array(layout.low), np.array(layout.high)
+    spec = env.spec
+    low, high = np.array(spec.low), np.array(spec.high)
     bounded = np.isfinite(low) & np.isfinite(high)
     low, high = np.where(bounded, low, 0), np.where(bounded, high, 0)
 
     def rule(observation: Observation) -> Floats:
         draws = (1 + rng.random(observation.mask.shape)) * observation.mask
-        picks = [draws[..., field].argmax(axis=-1, keepdims=True) for field in layout.fields]
+        picks = [draws[..., field].argmax(axis=-1, keepdims=True) for field in spec.fields]
         shape = (*observation.active.shape, len(low))
         amounts = np.where(bounded, rng.uniform(low, high, shape), rng.normal(size=shape))
         return np.concatenate([*picks, amounts], axis=-1, dtype=np.float32)

@@ -8,7 +8,7 @@ import numpy as np
 
 from opsarena.envs.compiled import compiled
 from opsarena.envs.spaces import Spaces
-from opsarena.types import Bools, Floats, Ints, Layout, Observation, Rule, Step
+from opsarena.types import Bools, EnvSpec, Floats, Ints, Observation, Rule, Step
 
 Player = Callable[["BatchEnv", np.random.Generator], Rule]
 """Anything that can be evaluated: given a batch about to be played, it returns the rule to play by."""
@@ -31,12 +31,12 @@ class BatchEnv(ABC):
     _observation: Observation | None = None
 
     @property
-    def layout(self) -> Layout:
-        return self.spaces.layout
+    def spec(self) -> EnvSpec:
+        return self.spaces.spec
 
     @property
     def agents(self) -> tuple[str, ...]:
-        return self.layout.agents
+        return self.spec.agents
 
     @property
     def unwrapped(self) -> "BatchEnv":
@@ -64,16 +64,16 @@ class BatchEnv(ABC):
         illegal = self._illegal(actions, self.observe())
         if self.noop is not None and np.count_nonzero(illegal):
             actions[illegal] = self.noop
-        if self.layout.low:
-            amounts = actions[..., len(self.layout.choices) :]
-            np.clip(amounts, self.layout.low, self.layout.high, out=amounts)
+        if self.spec.low:
+            amounts = actions[..., len(self.spec.choices) :]
+            np.clip(amounts, self.spec.low, self.spec.high, out=amounts)
         self._observation = None
         return self._step(actions, illegal)
 
     def _illegal(self, actions: Floats, observation: Observation) -> Bools:
-        assert actions.shape == (*observation.active.shape, self.layout.action_size)
+        assert actions.shape == (*observation.active.shape, self.spec.action_size)
         illegal = np.zeros(observation.active.shape, dtype=np.bool_)
-        _find_illegal(actions, observation.mask, observation.active, np.array(self.layout.choices, int), illegal)
+        _find_illegal(actions, observation.mask, observation.active, np.array(self.spec.choices, int), illegal)
         return illegal
 
     def baselines(self) -> dict[str, Player]:

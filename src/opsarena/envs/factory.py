@@ -5,27 +5,27 @@ from functools import partial
 from importlib import import_module
 from types import ModuleType
 
-from opsarena.envs.adapters.batch import ForeignBatch
+from opsarena.envs.adapters.batch import AdapterBatch
 from opsarena.envs.adapters.text import SpacesText
 from opsarena.envs.adapters.text_actions import has_text_actions, open_text_env
 from opsarena.envs.batch import BatchEnv
-from opsarena.envs.curriculum import Curriculum
-from opsarena.envs.registry import simulator_class
-from opsarena.envs.settings import EnvSettings, ForeignSettings, RemoteSettings, SimulatorSettings
-from opsarena.envs.simulator import Simulator
+from opsarena.envs.settings import AdapterSettings, EnvSettings, RemoteSettings, SimulatorSettings
 from opsarena.envs.spaces import Spaces
 from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.envs.text.settings import GameSettings, PromptsSettings
 from opsarena.files import anchored, read_yaml
 from opsarena.imports import require_extra
+from opsarena.simulators.base import Simulator
+from opsarena.simulators.curriculum import Curriculum
+from opsarena.simulators.registry import simulator_class
 from opsarena.types import Floats, TextView
 
 
 def takes_text(settings: EnvSettings) -> bool:
-    """Whether replies reach the environment as they were written. A foreign one is opened to find out."""
+    """Whether replies reach the environment as they were written. An adapted one is opened to find out."""
     if isinstance(settings, RemoteSettings):
         return _remote_text().takes_text(settings)
-    if isinstance(settings, ForeignSettings):
+    if isinstance(settings, AdapterSettings):
         return has_text_actions(settings)
     return not isinstance(settings, SimulatorSettings)
 
@@ -56,7 +56,7 @@ def _make_text_env(settings: EnvSettings, size: int) -> TextBatch:
         return make_games(settings, size, env_label(settings))
     from opsarena.envs.text.episodes import EpisodeBatch
 
-    assert isinstance(settings, ForeignSettings)
+    assert isinstance(settings, AdapterSettings)
     open_env = _remote_text().RemoteTextEnv if isinstance(settings, RemoteSettings) else open_text_env
     return EpisodeBatch(partial(open_env, settings), settings, size, env_label(settings))
 
@@ -68,8 +68,8 @@ def _remote_text() -> ModuleType:
 
 def make_array_env(settings: EnvSettings, size: int) -> BatchEnv:
     """For settings that are known not to take text."""
-    if isinstance(settings, ForeignSettings):
-        return ForeignBatch(settings, size)
+    if isinstance(settings, AdapterSettings):
+        return AdapterBatch(settings, size)
     assert isinstance(settings, SimulatorSettings)
     return simulator_class(settings.name)(settings.task, size, settings.scenario)
 
@@ -85,16 +85,16 @@ def make_curriculum(settings: EnvSettings, env: AnyBatch) -> Curriculum | None:
 
 
 def make_text_view(settings: EnvSettings, spaces: Spaces) -> TextView:
-    """Needs no foreign environment, so a saved policy can do without the user's code."""
-    if isinstance(settings, ForeignSettings):
+    """Needs no adapted environment, so a saved policy can do without the user's code."""
+    if isinstance(settings, AdapterSettings):
         return SpacesText(spaces, settings.id, settings.text)
     assert isinstance(settings, SimulatorSettings)
     return simulator_class(settings.name)(settings.task, 1, settings.scenario).text_view()
 
 
 def make_noop(settings: EnvSettings, spaces: Spaces) -> Floats | None:
-    """The flat no-op, which also needs no foreign environment."""
-    if isinstance(settings, ForeignSettings):
+    """The flat no-op, which also needs no adapted environment."""
+    if isinstance(settings, AdapterSettings):
         return None if settings.noop_action is None else spaces.encode(0, settings.noop_action)
     return simulator_class(settings.name).noop if isinstance(settings, SimulatorSettings) else None
 
@@ -123,7 +123,7 @@ def with_files_read(settings: EnvSettings) -> EnvSettings:
         settings = replace(settings, reply=replace(settings.reply, json_schema=schema_read(settings.reply.json_schema)))
     if isinstance(settings, GameSettings):
         return settings
-    if isinstance(settings, ForeignSettings):
+    if isinstance(settings, AdapterSettings):
         text = read_yaml(settings.text_file) if settings.text_file else {}
         return replace(settings, text=text | settings.text, text_file=None)
     scenario = (read_yaml(settings.scenario_file) if settings.scenario_file else {}) | settings.scenario

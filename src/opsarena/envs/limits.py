@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from opsarena.envs.simulator import Simulator
 from opsarena.envs.text.batch import AnyBatch
 from opsarena.errors import unknown
+from opsarena.simulators.base import Simulator
 
 
 def limits_of(env: AnyBatch, given: Mapping[str, float | None]) -> dict[str, float]:

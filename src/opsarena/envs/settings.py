@@ -30,7 +30,7 @@ class SimulatorSettings:
 
 
 @settings
-class ForeignSettings(TextSettings):
+class AdapterSettings(TextSettings):
     """Those of `TextSettings` apply where the actions are text."""
 
     name: Annotated[str, one_of("gym", "pettingzoo")] = "gym"
@@ -47,7 +47,7 @@ class ForeignSettings(TextSettings):
 
 
 @settings
-class RemoteSettings(ForeignSettings):
+class RemoteSettings(AdapterSettings):
     """`kwargs` go to the server with each reset."""
 
     name: Annotated[str, one_of("openenv")] = "openenv"
@@ -61,4 +61,4 @@ class RemoteSettings(ForeignSettings):
     as_text: bool = False  # play it as a conversation, even if arrays could
 
 
-EnvSettings = SimulatorSettings | ForeignSettings | RemoteSettings | PromptsSettings | GameSettings
+EnvSettings = SimulatorSettings | AdapterSettings | RemoteSettings | PromptsSettings | GameSettings

@@ -13,9 +13,9 @@ from opsarena.types import Entities
 def spaces_to_json(spaces: Spaces) -> dict[str, Any]:
     agents = {
         name: {"observation": _write(codec.observation_space), "action": _write(codec.action_space)}
-        for name, codec in zip(spaces.layout.agents, spaces.codecs, strict=True)
+        for name, codec in zip(spaces.spec.agents, spaces.codecs, strict=True)
     }
-    return {"agents": agents, "entities": spaces.layout.entities and asdict(spaces.layout.entities)}
+    return {"agents": agents, "entities": spaces.spec.entities and asdict(spaces.spec.entities)}
 
 
 def spaces_from_json(data: dict[str, Any]) -> Spaces:

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sp
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from opsarena.errors import UsageError
-from opsarena.types import Bools, Entities, Floats, Layout
+from opsarena.types import Bools, Entities, EnvSpec, Floats
 
 MASK_KEY = "action_mask"
 OPEN_REACH = 3.0  # how far a grid goes where there is no bound
@@ -227,14 +227,14 @@ def _assemble(space: Any, picks: Iterator[float], amounts: Iterator[float]) -> A
 
 
 class Spaces:
-    """A team's spaces. Where its agents' differ, each is padded to the one `layout` that holds them all.
+    """A team's spaces. Where its agents' differ, each is padded to the one `spec` that holds them all.
 
     A padded field has a single legal choice, and a padded continuous value is ignored.
     """
 
     def __init__(self, codecs: Mapping[str, Codec], entities: Entities | None = None) -> None:
         self.codecs = list(codecs.values())
-        self.layout = Layout(
+        self.spec = EnvSpec(
             agents=tuple(codecs),
             measured=tuple(map(any, _by_position([codec.measured for codec in self.codecs]))),
             choices=tuple(map(max, _by_position([codec.choices for codec in self.codecs]))),
@@ -243,8 +243,8 @@ class Spaces:
             entities=entities,
         )
         self.texts = max(codec.text_count for codec in self.codecs)  # in each agent's observation, once padded
-        starts = [field.start for field in self.layout.fields]
-        self._first_choices = np.zeros(self.layout.mask_size, dtype=np.bool_)
+        starts = [field.start for field in self.spec.fields]
+        self._first_choices = np.zeros(self.spec.mask_size, dtype=np.bool_)
         self._first_choices[starts] = True
         self._mask_places = [
             np.array([start + i for start, n in zip(starts, codec.choices, strict=False) for i in range(n)], int)
@@ -256,7 +256,7 @@ class Spaces:
 
     def features(self, agent: int, observation: Any) -> Floats:
         own = self.codecs[agent].features(observation)
-        missing = self.layout.features - own.size
+        missing = self.spec.features - own.size
         return np.pad(own, (0, missing)) if missing else own
 
     def texts_in(self, agent: int, observation: Any) -> tuple[str, ...]:
@@ -275,7 +275,7 @@ class Spaces:
         return observation[MASK_KEY] if self.codecs[agent].mask_in_observation else info.get(MASK_KEY)
 
     def encode(self, agent: int, action: Any) -> Floats:
-        flat = np.zeros(self.layout.action_size, dtype=np.float32)
+        flat = np.zeros(self.spec.action_size, dtype=np.float32)
         flat[self._action_places[agent]] = self.codecs[agent].encode(action)
         return flat
 
@@ -284,7 +284,7 @@ class Spaces:
 
     def grids(self, agent: int, sizes: Sequence[int]) -> list[Floats]:
         """What each choice of a text view stands for in a flat action, given each field's number of choices."""
-        codec, categorical = self.codecs[agent], len(self.layout.choices)
+        codec, categorical = self.codecs[agent], len(self.spec.choices)
         values: list[Floats] = [np.arange(size, dtype=float) for size in sizes]
         for field, bounds in enumerate(zip(codec.low, codec.high, strict=True), start=categorical):
             values[field] = grid(*bounds, sizes[field])

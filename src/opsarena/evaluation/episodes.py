@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opsarena.envs.tally import Episodes, Tally, join
+from opsarena.envs.episode_stats import Episodes, EpisodeStats, join
 from opsarena.envs.text.batch import AnyBatch
 from opsarena.types import Bools, Ints, Step
 
@@ -31,17 +31,17 @@ def play(
         batch = seeds[start : start + env.size]
         rows = np.arange(len(batch))
         env.reset(batch, rows)
-        rule, tally = player(env, rng), Tally(env)
+        rule, stats = player(env, rng), EpisodeStats(env)
         if opponent is not None:
             seats = np.resize(batch, env.size)[:, None] % agents == np.arange(agents)
             rule = _seated(rule, opponent(env, opponent_rng), seats)
         while (observation := env.observe()).active.any():
             actions = rule(observation)
             step = env.step(actions)
-            tally.add(observation.active, step)
+            stats.add(observation.active, step)
             if watch:
                 watch(observation, actions, step)
-        batches.append({"seed": batch.astype(np.float64), **tally.finish(rows)})
+        batches.append({"seed": batch.astype(np.float64), **stats.finish(rows)})
     episodes = join(batches)
     return episodes if opponent is None else _from_the_seat(episodes, env.agents, seeds % agents)
 

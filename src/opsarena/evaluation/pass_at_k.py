@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.stats import hypergeom
 
-from opsarena.envs.tally import Episodes
+from opsarena.envs.episode_stats import Episodes
 from opsarena.evaluation.results import measure_of
 from opsarena.types import Bools, Floats
 

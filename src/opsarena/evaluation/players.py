@@ -7,7 +7,6 @@ import numpy as np
 
 from opsarena.envs.baselines import baselines_of
 from opsarena.envs.batch import BatchEnv, Player
-from opsarena.envs.simulator import Simulator
 from opsarena.envs.spaces import MASK_KEY
 from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.envs.text.players import user_text_player
@@ -15,6 +14,7 @@ from opsarena.errors import UsageError
 from opsarena.evaluation.episodes import AnyPlayer
 from opsarena.evaluation.settings import EvalSettings
 from opsarena.imports import user_object
+from opsarena.simulators.base import Simulator
 from opsarena.types import Floats, Observation, Rule
 
 RESERVED = ("trained", "untrained", "warm_start", "planner", "oracle")
@@ -61,14 +61,14 @@ def user_player(reference: str) -> Player:
 
     def player(env: BatchEnv, rng: np.random.Generator) -> Rule:
         def rule(observation: Observation) -> Floats:
-            actions = np.zeros((*observation.active.shape, env.layout.action_size), dtype=np.float32)
+            actions = np.zeros((*observation.active.shape, env.spec.action_size), dtype=np.float32)
             for row, agent in zip(*np.nonzero(observation.active), strict=True):
                 features, texts = observation.features[row, agent], observation.texts_of(row, agent)
                 seen, mask = env.spaces.native(agent, features, observation.mask[row, agent], texts)
                 offered: dict[str, Any] = {
                     "mask": mask,
                     "info": {MASK_KEY: mask},
-                    "agent": env.layout.agents[agent],
+                    "agent": env.spec.agents[agent],
                 }
                 actions[row, agent] = env.spaces.encode(agent, function(seen, **{key: offered[key] for key in wanted}))
             return actions

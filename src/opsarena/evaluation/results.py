@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opsarena.envs.tally import Episodes, join
+from opsarena.envs.episode_stats import Episodes, join
 from opsarena.evaluation.statistics import interval
 from opsarena.files import replacing
 

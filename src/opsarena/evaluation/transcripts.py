@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from opsarena.envs.tally import Episodes
+from opsarena.envs.episode_stats import Episodes
 from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.envs.text.types import Replies, Reply, Turn, Turns
 from opsarena.evaluation.episodes import AnyPlayer, AnyRule, play

@@ -17,7 +17,7 @@ from opsarena.types import Ints
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class PolicySpec:
     """All of a policy but its weights."""
 
     model: ModelSettings
@@ -87,21 +87,21 @@ DecisionsT = TypeVar("DecisionsT", bound=Decisions)
 
 
 class Policy(nn.Module, ABC, Generic[DecisionsT]):
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, spec: PolicySpec) -> None:
         super().__init__()
-        self.blueprint = blueprint
+        self.spec = spec
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def pieces(self, decisions: DecisionsT) -> Sequence[Tensor | slice]:
+    def microbatches(self, decisions: DecisionsT) -> Sequence[Tensor | slice]:
         """The rows in parts, each small enough for one backward pass."""
         return [slice(None)]
 
     @abstractmethod
     def score(self, decisions: DecisionsT, terms: Terms) -> Scores:
-        """For one of the `pieces`."""
+        """For one of the `microbatches`."""
 
     @abstractmethod
     def keep_reference(self, base: bool) -> None:

@@ -9,18 +9,18 @@ import torch
 from opsarena.envs.spaces import Spaces
 from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.envs.text.view import Translator, Worded
-from opsarena.policies.actor import Actor
 from opsarena.policies.base import Policy
 from opsarena.policies.llm.speaker import Speaker
-from opsarena.policies.network import NetworkPolicy
+from opsarena.policies.networks.actor import Actor
+from opsarena.policies.networks.policy import NetworkPolicy
 from opsarena.policies.settings import LanguageSettings
 
 
 def translator_for(policy: Policy, spaces: Spaces, envs: int) -> Translator:
     """How a language model is told of an environment that takes arrays."""
-    model = policy.blueprint.model
+    model = policy.spec.model
     assert isinstance(model, LanguageSettings)
-    return Translator(policy.blueprint.env, spaces, envs, model.history, model.decoding == "free", model.reasoning)
+    return Translator(policy.spec.env, spaces, envs, model.history, model.decoding == "free", model.reasoning)
 
 
 def array_rule(policy: Policy, spaces: Spaces, envs: int, generator: torch.Generator | None) -> Actor | Worded:

@@ -15,38 +15,38 @@ from opsarena.envs.spaces import Spaces
 from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.errors import UsageError, require_format
 from opsarena.files import read_text, replacing
-from opsarena.policies.base import Blueprint, Policy
+from opsarena.policies.base import Policy, PolicySpec
 from opsarena.policies.hub import SCHEME, located
-from opsarena.policies.network import NetworkPolicy
+from opsarena.policies.networks.policy import NetworkPolicy
 from opsarena.policies.settings import ModelSettings, NetworkSettings
 
 FORMAT = 1
 MANIFEST = "policy.json"
 
 
-def build_policy(blueprint: Blueprint, device: torch.device | str = "cpu", seed: int = 0) -> Policy:
+def build_policy(spec: PolicySpec, device: torch.device | str = "cpu", seed: int = 0) -> Policy:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        if isinstance(blueprint.model, NetworkSettings):
-            return NetworkPolicy(blueprint).to(device)
+        if isinstance(spec.model, NetworkSettings):
+            return NetworkPolicy(spec).to(device)
         from opsarena.policies.llm.policy import LanguagePolicy  # transformers takes seconds to import
 
-        return LanguagePolicy(blueprint, torch.device(device))
+        return LanguagePolicy(spec, torch.device(device))
 
 
 def save_policy(policy: Policy, folder: Path, **notes: Any) -> None:
     """`notes` say where the policy came from; they play no part in how it acts."""
-    blueprint = policy.blueprint
+    spec = policy.spec
     manifest = {
         "format": FORMAT,
         "notes": notes,
-        "model": asdict(blueprint.model),
-        "env": asdict(blueprint.env),
-        "values": blueprint.values,
-        "temperature": blueprint.temperature,
-        "masked": blueprint.masked,
-        "agents": blueprint.agents,
-        "spaces": blueprint.spaces and spaces_to_json(blueprint.spaces),
+        "model": asdict(spec.model),
+        "env": asdict(spec.env),
+        "values": spec.values,
+        "temperature": spec.temperature,
+        "masked": spec.masked,
+        "agents": spec.agents,
+        "spaces": spec.spaces and spaces_to_json(spec.spaces),
     }
     with replacing(folder) as draft:
         draft.mkdir()
@@ -64,17 +64,17 @@ def policy_folder(name: str) -> Path:
     raise UsageError(f"There is no saved policy in {name}. Name a finished run, or a folder such as RUN/{other}.")
 
 
-def read_blueprint(folder: Path) -> Blueprint:
+def read_spec(folder: Path) -> PolicySpec:
     path = folder / MANIFEST
     try:
         manifest = json.loads(read_text(path))
         require_format(path, manifest["format"], FORMAT)
         spaces = manifest["spaces"] and spaces_from_json(manifest["spaces"])
-        return Blueprint(
+        return PolicySpec(
             model=TypeAdapter(ModelSettings).validate_python(manifest["model"]),
             env=TypeAdapter(EnvSettings).validate_python(manifest["env"]),
             spaces=spaces,
-            agents=spaces.layout.agents if spaces else tuple(map(str, manifest["agents"])),
+            agents=spaces.spec.agents if spaces else tuple(map(str, manifest["agents"])),
             values=int(manifest["values"]),
             temperature=float(manifest["temperature"]),
             masked=bool(manifest["masked"]),
@@ -91,8 +91,8 @@ def read_notes(folder: Path) -> dict[str, Any]:
 
 def read_policy(folder: Path, device: torch.device | str = "cpu", env: EnvSettings | None = None) -> Policy:
     """`env`, if given, is where the policy is to play, and replaces the one that it was trained in."""
-    blueprint = read_blueprint(folder)
-    policy = build_policy(replace(blueprint, env=env or blueprint.env), device)
+    spec = read_spec(folder)
+    policy = build_policy(replace(spec, env=env or spec.env), device)
     weights = saved_weights(policy, folder)
     try:
         policy.load_weights(weights)
@@ -112,13 +112,13 @@ def require_fit(folder: Path, env: AnyBatch) -> None:
     """Refuse a saved policy that was made for other observations, actions or agents."""
 
     def shape(spaces: Spaces) -> str:
-        layout = spaces.layout
+        env_spec = spaces.spec
         return (
-            f"{len(layout.agents)} agent(s), {layout.features} features, "
-            f"choices {list(layout.choices)} and {len(layout.low)} continuous actions"
+            f"{len(env_spec.agents)} agent(s), {env_spec.features} features, "
+            f"choices {list(env_spec.choices)} and {len(env_spec.low)} continuous actions"
         )
 
-    saved = read_blueprint(folder)
+    saved = read_spec(folder)
     if saved.spaces and not isinstance(env, TextBatch):
         if shape(saved.spaces) != shape(env.spaces):
             raise UsageError(

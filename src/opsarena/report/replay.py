@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from opsarena.envs.batch import BatchEnv, Player
-from opsarena.envs.simulator import Simulator
 from opsarena.envs.text.view import Worded
 from opsarena.evaluation.episodes import play
 from opsarena.files import replacing
-from opsarena.policies.actor import Actor
 from opsarena.policies.base import Policy
 from opsarena.policies.llm.speaker import Speaker
+from opsarena.policies.networks.actor import Actor
 from opsarena.policies.players import as_player
+from opsarena.simulators.base import Simulator
 from opsarena.types import Floats, Observation, Rule, Step, TextView
 
 FORMAT = 1
@@ -40,7 +40,7 @@ class Recorder:
     def __init__(self, env: BatchEnv, view: TextView) -> None:
         self.env, self.view = env, view
         self.frames: list[Frame] = []
-        self._replies = [view.replies(agent) for agent in range(len(env.layout.agents))]
+        self._replies = [view.replies(agent) for agent in range(len(env.spec.agents))]
         self._thoughts: dict[int, dict[str, Any]] = {}  # by agent, about the coming step
         self._rule: Actor | Worded | None = None
 
@@ -53,7 +53,7 @@ class Recorder:
 
         def player(env: BatchEnv, rng: np.random.Generator) -> Rule:
             self._rule = rule = as_player(policy, mode)(env, rng)
-            return partial(self._think if isinstance(rule, Actor) else self._speak, rule)
+            return partial(self._act if isinstance(rule, Actor) else self._speak, rule)
 
         return player
 
@@ -69,7 +69,7 @@ class Recorder:
             return
         moves = [
             {
-                "agent": self.env.layout.agents[agent],
+                "agent": self.env.spec.agents[agent],
                 "action": self.say(agent, actions[0, agent]),
                 "illegal": bool(step.illegal[0, agent]),
                 "reward": float(step.rewards[0, agent]),
@@ -84,23 +84,23 @@ class Recorder:
 
     def say(self, agent: int, action: Floats) -> str:
         """In the text view's words, but with a continuous value as it was played, and not moved onto the grid."""
-        layout, replies = self.env.layout, self._replies[agent]
-        picks, amounts = np.split(action, [len(layout.choices)])
+        spec, replies = self.env.spec, self._replies[agent]
+        picks, amounts = np.split(action, [len(spec.choices)])
         in_range = all(0 <= pick < len(words) for pick, words in zip(picks, replies, strict=False))
         if not (in_range and np.isfinite(amounts).all()):
             return "nothing usable"
         words = [choices[int(pick)] for pick, choices in zip(picks, replies, strict=False)]
-        for amount, grid in zip(np.clip(amounts, layout.low, layout.high), replies[len(picks) :], strict=True):
+        for amount, grid in zip(np.clip(amounts, spec.low, spec.high), replies[len(picks) :], strict=True):
             words.append(_LAST_NUMBER.sub(f"{amount:.3g}", grid[0]))
         return "".join(words).strip().removeprefix("Action: ")
 
     @torch.no_grad()
-    def _think(self, actor: Actor, observation: Observation) -> Floats:
+    def _act(self, actor: Actor, observation: Observation) -> Floats:
         if not observation.active.any():
             return actor(observation)
-        inputs, actions, output = actor.think(observation)
+        inputs, actions, output = actor.act(observation)
         columns = {
-            "density" if actor.policy.layout.low else "probability": (
+            "density" if actor.policy.env_spec.low else "probability": (
                 output.distribution.log_prob(actions).sum(dim=(1, 2)).double().exp().nan_to_num().tolist()
             ),
             "entropy": output.distribution.entropy().tolist(),
@@ -124,16 +124,16 @@ class Recorder:
     def _state(self) -> dict[str, Any]:
         if isinstance(self.env, Simulator):
             return {"scene": self.env.scene(0)}
-        observation, layout = self.env.observe(), self.env.layout
+        observation, spec = self.env.observe(), self.env.spec
         features = observation.features[0]
         texts = [()] * len(features) if observation.texts is None else observation.texts[0]
-        if layout.features > MOST_DESCRIBED:
-            return {"seen": dict.fromkeys(layout.agents, f"{layout.features:,} numbers")}
+        if spec.features > MOST_DESCRIBED:
+            return {"seen": dict.fromkeys(spec.agents, f"{spec.features:,} numbers")}
         # An agent that has not been shown anything yet has only zeros, which need not be an observation.
         shown = features.any(axis=1) | observation.active[0] | np.array([any(each) for each in texts])
         return {
             "seen": {
-                layout.agents[agent]: self.view.describe(features[agent], agent, *texts[agent])
+                spec.agents[agent]: self.view.describe(features[agent], agent, *texts[agent])
                 for agent in shown.nonzero()[0]
             }
         }

@@ -11,10 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from opsarena.envs.baselines import baselines_of
 from opsarena.envs.text.batch import AnyBatch, TextBatch
-from opsarena.policies.inputs import Inputs, Moves
 from opsarena.policies.llm.samples import Sample, Samples
 from opsarena.policies.llm.speaker import Speaker
-from opsarena.rollouts.arena import Arena, NetworkArena
+from opsarena.policies.networks.batch import Moves, PolicyBatch
+from opsarena.rollouts.collector import NetworkCollector, RolloutCollector
 from opsarena.rollouts.groups import Groups
 from opsarena.types import Floats, Ints
 
@@ -34,17 +34,21 @@ def continuations(env: AnyBatch) -> dict[str, Any]:
     return inner.baselines() if isinstance(inner, TextBatch) else baselines_of(inner)
 
 
-def branch_groups(arena: Arena, branching: Branching) -> Groups:
-    return _of_moves(arena, branching) if isinstance(arena, NetworkArena) else _of_replies(arena, branching)
+def branch_groups(collector: RolloutCollector, branching: Branching) -> Groups:
+    return (
+        _of_moves(collector, branching)
+        if isinstance(collector, NetworkCollector)
+        else _of_replies(collector, branching)
+    )
 
 
 @torch.no_grad()
-def _of_moves(arena: NetworkArena, branching: Branching) -> Groups:
-    steps, actor = [], arena.actor
+def _of_moves(collector: NetworkCollector, branching: Branching) -> Groups:
+    steps, actor = [], collector.actor
     for _ in range(branching.steps):
-        arena.restart()
-        observation = arena.env.observe()
-        inputs, actions, output = actor.think(observation, branching.size or 1)
+        collector.restart()
+        observation = collector.env.observe()
+        inputs, actions, output = actor.act(observation, branching.size or 1)
         played = actor.played(actions, observation.active)
         weights = actions.new_full(actions.shape[:2], 1 / actions.shape[1])
         tried = weights > 0
@@ -54,24 +58,24 @@ def _of_moves(arena: NetworkArena, branching: Branching) -> Groups:
         lanes = np.flatnonzero(observation.active)[tried.nonzero()[:, 0].cpu().numpy()]
         rule = actor.fork(lanes // actor.agents)
         returns = torch.zeros_like(weights)
-        earned = _returns(arena, branching, played, lanes, actions[tried].cpu().numpy(), rule)
+        earned = _returns(collector, branching, played, lanes, actions[tried].cpu().numpy(), rule)
         returns[tried] = torch.from_numpy(earned).to(returns)
         steps.append((inputs, actions, output.distribution.log_prob(actions), returns, weights))
-        arena.step(played)
+        collector.step(played)
     all_inputs, *columns = zip(*steps, strict=True)
     actions, log_probs, returns, weights = map(torch.cat, columns)
     members = torch.arange(returns.numel(), device=returns.device).view_as(returns)
     shares = weights / weights.sum(dim=1, keepdim=True)
-    return Groups(Moves(Inputs.join(all_inputs), actions), log_probs, shares, members, returns, weights)
+    return Groups(Moves(PolicyBatch.join(all_inputs), actions), log_probs, shares, members, returns, weights)
 
 
-def _of_replies(arena: Arena, branching: Branching) -> Groups:
-    speaker, reader, size = Speaker(arena.policy, arena.generator), None, branching.size or 1
+def _of_replies(collector: RolloutCollector, branching: Branching) -> Groups:
+    speaker, reader, size = Speaker(collector.policy, collector.generator), None, branching.size or 1
     all_groups: list[list[Sample]] = []
     all_returns = []
     for _ in range(branching.steps):
-        arena.restart()
-        observation = arena.env.observe()
+        collector.restart()
+        observation = collector.env.observe()
         requests = speaker.requests(observation, observation.active)
         if branching.one_update and branching.steps == 1:
             reader = speaker.sampler.read_with_gradients(requests)
@@ -81,12 +85,14 @@ def _of_replies(arena: Arena, branching: Branching) -> Groups:
             groups = [[Sample(each, reply) for reply in speaker.sampler.every_reply(each)] for each in requests]
         played, sizes = speaker.replies(drawn[::size], observation.active), list(map(len, groups))
         tried = np.array([speaker.reply(sample) for group in groups for sample in group])
-        earned = _returns(arena, branching, played, np.flatnonzero(observation.active).repeat(sizes), tried, speaker)
+        earned = _returns(
+            collector, branching, played, np.flatnonzero(observation.active).repeat(sizes), tried, speaker
+        )
         all_groups += groups
         all_returns += torch.from_numpy(earned).float().split(sizes)
-        arena.step(played)
+        collector.step(played)
 
-    device, sizes = arena.policy.device, list(map(len, all_groups))
+    device, sizes = collector.policy.device, list(map(len, all_groups))
     samples = Samples([each for group in all_groups for each in group], np.arange(len(sizes)).repeat(sizes), reader)
     log_probs = samples.log_probs(device)
     shares = log_probs[..., 0].exp() if branching.size is None else torch.full_like(log_probs[..., 0], 1 / size)
@@ -95,22 +101,25 @@ def _of_replies(arena: Arena, branching: Branching) -> Groups:
     return Groups(samples, log_probs, shares, members, returns, weights)
 
 
-def _returns(arena: Arena, branching: Branching, played: Any, lanes: Ints, tried: Any, policy: Any) -> Floats:
+def _returns(
+    collector: RolloutCollector, branching: Branching, played: Any, lanes: Ints, tried: Any, policy: Any
+) -> Floats:
     """Each lane's discounted return if it plays its one of `tried`, while the other agents keep `played`."""
-    envs, agents = np.divmod(lanes, len(arena.env.agents))
+    envs, agents = np.divmod(lanes, len(collector.env.agents))
     own = np.arange(len(lanes)), agents
     first = played[envs]
     first[own] = tried
-    fork = onward = arena.env.fork(envs)
+    fork = onward = collector.env.fork(envs)
     if branching.continuation != "policy":
         onward = fork.unwrapped
-        policy = continuations(fork)[branching.continuation](onward, arena.rng)
+        policy = continuations(fork)[branching.continuation](onward, collector.rng)
     returns = np.zeros(len(lanes))
     for step in range(branching.horizon):
         env = onward if step else fork
         if not (observation := env.observe()).active.any():
             break
         returns += (
-            branching.gamma**step * arena.rewards(arena.step_fork(env, policy(observation) if step else first))[own]
+            branching.gamma**step
+            * collector.rewards(collector.step_fork(env, policy(observation) if step else first))[own]
         )
     return returns

@@ -11,7 +11,7 @@ from opsarena.types import Floats
 
 def with_pasts(state: dict[str, Any], translator: Translator) -> dict[str, Any]:
     """An arena's state, with its `memory` put into words. A turn was a 1, its features and its action."""
-    spaces, agents = translator.spaces, len(translator.spaces.layout.agents)
+    spaces, agents = translator.spaces, len(translator.spaces.spec.agents)
     width = released_width(spaces)
 
     def past(agent: int, turns: Floats) -> Past:
@@ -21,6 +21,6 @@ def with_pasts(state: dict[str, Any], translator: Translator) -> dict[str, Any]:
             lines.append([translator.view.describe(features, agent, *texts), translator.said(agent, turn[1 + width :])])
         return lines
 
-    shape = len(translator.pasts), agents, translator.history, 1 + width + spaces.layout.action_size
+    shape = len(translator.pasts), agents, translator.history, 1 + width + spaces.spec.action_size
     pasts = [[past(*each) for each in enumerate(team)] for team in np.reshape(state["memory"].numpy(), shape)]
     return state | {"env": batch_state(spaces, state["env"]) | {"pasts": pasts}}

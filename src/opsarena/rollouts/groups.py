@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opsarena.policies.base import Decisions
-from opsarena.rollouts.arena import Arena
+from opsarena.rollouts.collector import RolloutCollector
 from opsarena.rollouts.rollout import Rollout, collect
 from opsarena.types import Floats, Ints
 
@@ -23,16 +23,16 @@ class Groups(NamedTuple):
     weights: Tensor  # [groups, group size]; each group's sum to one
 
 
-def episode_groups(arena: Arena, size: int, gamma: float | None = None) -> Groups:
+def episode_groups(collector: RolloutCollector, size: int, gamma: float | None = None) -> Groups:
     """Play each seed `size` times. Each agent has groups of its own.
 
     Without `gamma`, all of an agent's decisions share its episode's return. With it, each has what followed it, and
     the group of an agent's nth decision is the nth of each episode. One that had ended by then gives its last.
     """
-    arena.restart(repeats=size)
-    rollout = collect(arena, steps=None, repeats=size)
-    agents, lanes = len(arena.env.agents), rollout.at[1]
-    grouped = np.arange(arena.env.size * agents).reshape(-1, size, agents).swapaxes(1, 2).reshape(-1, size)
+    collector.restart(repeats=size)
+    rollout = collect(collector, steps=None, repeats=size)
+    agents, lanes = len(collector.env.agents), rollout.at[1]
+    grouped = np.arange(collector.env.size * agents).reshape(-1, size, agents).swapaxes(1, 2).reshape(-1, size)
     group, place = np.divmod(grouped.ravel().argsort()[lanes], size)
     if gamma is None:
         returns = rollout.rewards[..., 0].sum(axis=0)[grouped]

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opsarena.policies.actor import Recording, spread
 from opsarena.policies.base import Decisions
-from opsarena.policies.inputs import Moves
 from opsarena.policies.llm.speaker import Speaker
-from opsarena.policies.reflex import Reflex
-from opsarena.rollouts.arena import Arena, NetworkArena
+from opsarena.policies.networks.actor import Recording, spread
+from opsarena.policies.networks.batch import Moves
+from opsarena.policies.networks.fast_actor import FastActor
+from opsarena.rollouts.collector import NetworkCollector, RolloutCollector
 from opsarena.rollouts.text import TextRecording
 from opsarena.types import Bools, Floats, Ints, Step
 
@@ -35,16 +35,16 @@ class Rollout(NamedTuple):
 
 
 @torch.no_grad()
-def collect(arena: Arena, steps: int | None, costs: Sequence[str] = (), repeats: int = 1) -> Rollout:
+def collect(collector: RolloutCollector, steps: int | None, costs: Sequence[str] = (), repeats: int = 1) -> Rollout:
     """Play for `steps`, restarting episodes as they end; with None, play the running episodes out.
 
     `repeats` says how many neighbouring episodes began alike.
     """
-    env, (player, critic) = arena.env, _player_and_critic(arena, repeats)
+    env, (player, critic) = collector.env, _player_and_critic(collector, repeats)
 
     def values_of(who: Bools) -> Floats:
         """Zero for the other agents."""
-        if not ((heads := arena.policy.blueprint.values) and who.any()):
+        if not ((heads := collector.policy.spec.values) and who.any()):
             return np.zeros((*who.shape, heads), dtype=np.float32)
         return spread(critic(env.observe(), who), who)
 
@@ -53,12 +53,12 @@ def collect(arena: Arena, steps: int | None, costs: Sequence[str] = (), repeats:
         observation = env.observe()
         if not np.count_nonzero(observation.active):
             break
-        step = arena.step(player(observation))
+        step = collector.step(player(observation))
         outcomes.append((step, observation.active))
         if np.count_nonzero(step.truncated):
             bootstraps[number] = values_of(step.truncated)
         if steps is not None and np.count_nonzero(step.done):
-            arena.restart()
+            collector.restart()
 
     last = env.observe()
     decisions, log_probs, values = player.record()
@@ -69,7 +69,7 @@ def collect(arena: Arena, steps: int | None, costs: Sequence[str] = (), repeats:
         decisions=decisions,
         log_probs=log_probs,
         at=np.nonzero(_by_lane(acted)),  # type: ignore[arg-type]
-        rewards=_streams(arena, played, costs),
+        rewards=_streams(collector, played, costs),
         values=_by_lane([*seen, values_of(last.active)]),
         acted=_by_lane([*acted, last.active]),
         done=np.repeat([step.done for step in played], len(env.agents), axis=1),
@@ -78,12 +78,16 @@ def collect(arena: Arena, steps: int | None, costs: Sequence[str] = (), repeats:
     return _in_sequences(rollout) if isinstance(player, Recording) else rollout
 
 
-def _player_and_critic(arena: Arena, repeats: int) -> tuple[Any, Critic]:
-    if isinstance(arena, NetworkArena):
-        actor = arena.actor
-        player = Recording(actor) if actor.policy.recurrent else Reflex(actor.policy, arena.env.observe(), arena.rng)
+def _player_and_critic(collector: RolloutCollector, repeats: int) -> tuple[Any, Critic]:
+    if isinstance(collector, NetworkCollector):
+        actor = collector.actor
+        player = (
+            Recording(actor)
+            if actor.policy.recurrent
+            else FastActor(actor.policy, collector.env.observe(), collector.rng)
+        )
         return player, actor.values
-    recording = TextRecording(Speaker(arena.policy, arena.generator), repeats if arena.takes_text else None)
+    recording = TextRecording(Speaker(collector.policy, collector.generator), repeats if collector.takes_text else None)
     return recording, recording.values
 
 
@@ -94,11 +98,11 @@ def minibatches(decisions: Decisions, count: int, generator: torch.Generator) ->
     return [torch.from_numpy(np.flatnonzero(dealt == hand)) for hand in range(count)]
 
 
-def _streams(arena: Arena, steps: Sequence[Step], costs: Sequence[str]) -> Floats:
+def _streams(collector: RolloutCollector, steps: Sequence[Step], costs: Sequence[str]) -> Floats:
     """[steps, lanes, streams]. Each agent answers for the whole team's costs."""
     streams = np.zeros((len(steps), *steps[0].illegal.shape, 1 + len(costs)), dtype=np.float32)
     for paid, step in zip(streams, steps, strict=True):
-        paid[..., 0] = arena.rewards(step)
+        paid[..., 0] = collector.rewards(step)
         for stream, name in enumerate(costs, start=1):
             if name in step.costs:
                 paid[..., stream] = step.costs[name][:, None]

@@ -37,7 +37,7 @@ class Advice:
             CUT_OFF: metrics.get("train/metrics/cut_off", 0.0) > MOSTLY_CUT_OFF,
         }
         for warning, present in symptoms.items():
-            if self._streaks[warning] < PERSISTENT and progress.share < LATE:
+            if self._streaks[warning] < PERSISTENT and progress.fraction < LATE:
                 self._streaks[warning] = (self._streaks[warning] + 1) * present
                 if self._streaks[warning] == PERSISTENT:
                     log.warning(warning)

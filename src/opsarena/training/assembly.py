@@ -24,19 +24,19 @@ from opsarena.errors import UsageError
 from opsarena.evaluation.players import user_player
 from opsarena.files import anchored
 from opsarena.imports import user_object
-from opsarena.policies.base import Blueprint, Policy
+from opsarena.policies.base import Policy, PolicySpec
 from opsarena.policies.llm.samples import Samples
 from opsarena.policies.players import as_player
 from opsarena.policies.store import (
     build_policy,
     policy_folder,
-    read_blueprint,
     read_notes,
     read_policy,
+    read_spec,
     require_fit,
     saved_weights,
 )
-from opsarena.rollouts.arena import arena_for
+from opsarena.rollouts.collector import collector_for
 from opsarena.training.config import RunConfig
 
 LONGEST_CHECKED = 1000  # of a task's prompts, by their characters, are tokenised before training
@@ -67,8 +67,8 @@ def initial_policy(config: RunConfig, env: AnyBatch, device: torch.device) -> Po
         limits_of(env, algo.cost_limits)
     )
     spaces, masked = None if isinstance(env, TextBatch) else env.spaces, algo.name != "sb3_recurrent"
-    blueprint = Blueprint(config.model, config.env, spaces, env.agents, values, algo.temperature, masked)
-    return build_policy(blueprint, device, config.seed)
+    spec = PolicySpec(config.model, config.env, spaces, env.agents, values, algo.temperature, masked)
+    return build_policy(spec, device, config.seed)
 
 
 def require_room(policy: Any, env: AnyBatch) -> None:
@@ -82,7 +82,7 @@ def warm_weights(policy: Policy, env: AnyBatch, init_from: str) -> dict[str, Ten
     """A saved policy's actor. The critic starts afresh, as it depends on the rewards' scale and the costs."""
     source = policy_folder(init_from)
     require_fit(source, env)
-    theirs, ours = read_blueprint(source).model, policy.blueprint.model
+    theirs, ours = read_spec(source).model, policy.spec.model
     problem = UsageError(
         f"init_from={source} holds another model than this run's. Choose the same model as in its policy.json."
     )
@@ -127,7 +127,7 @@ def sft_examples(config: RunConfig, policy: Any, env: AnyBatch) -> Samples:
         )
     else:
         teacher = teachers_of(env)[algo.teacher]
-    return demonstrated(arena_for(env, policy, config.seed), policy, teacher, algo.examples, algo.noise)
+    return demonstrated(collector_for(env, policy, config.seed), policy, teacher, algo.examples, algo.noise)
 
 
 def teachers_of(env: AnyBatch) -> dict[str, Any]:

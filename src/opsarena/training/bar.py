@@ -26,10 +26,10 @@ class Bar:
 
     def update(self, progress: Progress, metrics: dict[str, float]) -> None:
         if self._began is None:
-            self._began = time.monotonic(), progress.share
+            self._began = time.monotonic(), progress.fraction
             self._display.start()
         self._latest |= metrics
-        share, (start, first_share) = progress.share, self._began
+        share, (start, first_share) = progress.fraction, self._began
         parts = [f"{share:4.0%}", f"{progress.env_steps:,} steps"]
         if share > first_share:
             left = (time.monotonic() - start) * (1 - share) / (share - first_share)

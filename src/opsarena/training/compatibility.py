@@ -70,7 +70,7 @@ def _require_array_fit(config: RunConfig, env: BatchEnv) -> None:
         "env.vectorised needs algo=ppo or ppo_lag, with a number of algo.rollout_steps.",
     )
     _refuse_if(
-        getattr(algo, "group_size", 0) == "all" and (free_text or not env.layout.one_choice or algo.groups != "branch"),
+        getattr(algo, "group_size", 0) == "all" and (free_text or not env.spec.one_choice or algo.groups != "branch"),
         "algo.group_size=all needs algo.groups=branch, a Discrete action space and constrained replies. "
         "Give a number instead.",
     )
@@ -79,14 +79,14 @@ def _require_array_fit(config: RunConfig, env: BatchEnv) -> None:
 
 
 def _require_sb3_fit(config: RunConfig, env: BatchEnv) -> None:
-    name, algo, layout = config.algo.name, config.algo, env.layout
+    name, algo, spec = config.algo.name, config.algo, env.spec
     maskable = name == "sb3_maskable"
     kind = "mlp" if maskable else "lstm"
     for problem, lack in [
         (config.model.kind != kind, f"any model but model={kind}"),
-        (len(layout.agents) > 1, "several agents"),
-        (maskable and layout.low, "continuous actions"),
-        (layout.low and layout.choices, "actions that mix choices with continuous values"),
+        (len(spec.agents) > 1, "several agents"),
+        (maskable and spec.low, "continuous actions"),
+        (spec.low and spec.choices, "actions that mix choices with continuous values"),
         (algo.kl_penalty or algo.clip_high or algo.temperature != 1, "kl_penalty, clip_high or temperature"),
         (config.init_from, "init_from"),
     ]:

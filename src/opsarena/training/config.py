@@ -16,7 +16,7 @@ from opsarena.algos.settings import (
     SB3Settings,
     SFTSettings,
 )
-from opsarena.envs.settings import EnvSettings, ForeignSettings, RemoteSettings, SimulatorSettings
+from opsarena.envs.settings import AdapterSettings, EnvSettings, RemoteSettings, SimulatorSettings
 from opsarena.envs.text.settings import GameSettings, PromptsSettings
 from opsarena.errors import UsageError, checking, require_format, unknown
 from opsarena.evaluation.settings import EvalSettings
@@ -36,8 +36,8 @@ ALGORITHMS: dict[str, type[AlgoSettings]] = {
     "sb3_recurrent": SB3Settings,
 }
 FOREIGN: dict[str, type[EnvSettings]] = {
-    "gym": ForeignSettings,
-    "pettingzoo": ForeignSettings,
+    "gym": AdapterSettings,
+    "pettingzoo": AdapterSettings,
     "openenv": RemoteSettings,
     "prompts": PromptsSettings,
     "textarena": GameSettings,

@@ -20,10 +20,10 @@ from opsarena.algos import ranks
 from opsarena.algos.algorithm import Algorithm
 from opsarena.algos.learner import Learner
 from opsarena.errors import Stopped, UsageError
+from opsarena.folder import RunFolder
 from opsarena.training.checkpoint import read_checkpoint, write_checkpoint
 from opsarena.training.config import RunConfig, TrainerSettings
 from opsarena.training.devices import device_of, processes_of
-from opsarena.training.folder import RunFolder
 from opsarena.training.launch import fellow_ranks, started_from_outside
 from opsarena.training.monitor import Monitor
 
@@ -52,7 +52,7 @@ class Boundary(Callback):
                 signal.signal(number, self._note_signal)
         if self.monitor:
             if self.monitor.sample and isinstance(algorithm, Algorithm):
-                algorithm.arena.watch = self.monitor.sample.watch
+                algorithm.collector.watch = self.monitor.sample.watch
             self.monitor.update()
 
     def on_train_batch_end(self, trainer: Trainer, algorithm: Any, *_: Any) -> None:

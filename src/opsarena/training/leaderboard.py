@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from opsarena.envs.episode_stats import Episodes
 from opsarena.envs.factory import env_label
-from opsarena.envs.tally import Episodes
 from opsarena.evaluation import across_seeds
 from opsarena.evaluation.results import Result, measure_of, read_episodes, write_results
+from opsarena.folder import RunFolder
 from opsarena.report.images import draw_comparison
 from opsarena.report.pages import headline, write_sweep_report
+from opsarena.tracking.history import validation_curve
 from opsarena.training.config import RunConfig, flatten
-from opsarena.training.folder import RunFolder
-from opsarena.training.history import validation_curve
-from opsarena.training.testing import Comparison, open_judge
+from opsarena.training.testing import Comparison, open_evaluator
 
 ALL_TASKS = "all tasks"
 TELLING_KEYS = ("algo.name", "model.name", "model.kind")  # a label uses these before any others
@@ -60,11 +60,15 @@ Examiner = Callable[[Entrant, Collection[str]], dict[str, Episodes]]
 def playing_on(device: torch.device) -> Examiner:
     def examine(entrant: Entrant, known: Collection[str]) -> dict[str, Episodes]:
         comparison = entrant.comparison
-        with closing(open_judge(comparison, device)) as judge:
-            played = {"trained": judge.play_policy(judge.load(entrant.folder.policy(comparison.eval.checkpoint)))}
-            played |= {name: judge.play(player) for name, player in judge.baselines.items() if name not in known}
-            names = [name for name in judge.settings.endpoints if name not in known]
-            return played | judge.test_endpoints(names, entrant.config.model)[0]
+        with closing(open_evaluator(comparison, device)) as evaluator:
+            played = {
+                "trained": evaluator.play_policy(evaluator.load(entrant.folder.policy(comparison.eval.checkpoint)))
+            }
+            played |= {
+                name: evaluator.play(player) for name, player in evaluator.baselines.items() if name not in known
+            }
+            names = [name for name in evaluator.settings.endpoints if name not in known]
+            return played | evaluator.test_endpoints(names, entrant.config.model)[0]
 
     return examine
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from opsarena.files import read_text, replacing
-from opsarena.training.folder import RunFolder
+from opsarena.folder import RunFolder
 
 FORMAT = 1
 

@@ -10,9 +10,9 @@ from typing import Any
 from uuid import uuid4
 
 from opsarena.errors import UsageError
+from opsarena.folder import RunFolder
+from opsarena.tracking.history import Entry
 from opsarena.training.config import LoggerSettings
-from opsarena.training.folder import RunFolder
-from opsarena.training.history import Entry
 from opsarena.training.link import read_link, write_link
 
 

@@ -7,15 +7,15 @@ import psutil
 
 from opsarena.algos.progress import Progress
 from opsarena.envs.text.batch import AnyBatch, TextBatch
+from opsarena.evaluation.evaluator import Evaluator
 from opsarena.evaluation.transcripts import TrainingSample
+from opsarena.folder import RunFolder
 from opsarena.policies.base import Policy
-from opsarena.policies.network import NetworkPolicy
+from opsarena.policies.networks.policy import NetworkPolicy
 from opsarena.policies.store import read_notes, save_policy
 from opsarena.report.images import draw_learning_curve
 from opsarena.training.advice import Advice
 from opsarena.training.bar import Bar
-from opsarena.training.folder import RunFolder
-from opsarena.training.judge import Judge
 from opsarena.training.publishing import Publisher
 from opsarena.training.tracking import Tracker
 from opsarena.training.validation import Validation
@@ -28,7 +28,7 @@ class Monitor:
         self,
         folder: RunFolder,
         tracker: Tracker,
-        judge: Judge | None,
+        evaluator: Evaluator | None,
         env: AnyBatch,
         policy: Policy,
         progress: Progress,
@@ -36,10 +36,10 @@ class Monitor:
     ) -> None:
         self.publisher = publisher
         self.folder, self.tracker, self.policy, self.progress = folder, tracker, policy, progress
-        self.validation = judge and Validation(judge, keep_best=lambda: self.save(folder.best))
+        self.validation = evaluator and Validation(evaluator, keep_best=lambda: self.save(folder.best))
         self.heuristic_uses = read_notes(folder.first)["heuristic_used_as"]
         self.bar = Bar()
-        self.advice = Advice(continuous=isinstance(policy, NetworkPolicy) and bool(policy.layout.low))
+        self.advice = Advice(continuous=isinstance(policy, NetworkPolicy) and bool(policy.env_spec.low))
         self.sample = TrainingSample(env) if isinstance(env, TextBatch) else None
         self._unlogged: dict[str, float] = {}
         self._points = -1
@@ -53,10 +53,10 @@ class Monitor:
         self.advice.update(progress)
         if self.sample:
             self.sample.keep(progress.env_steps)
-        if validated or int(progress.share * MOST_POINTS) > self._points:
+        if validated or int(progress.fraction * MOST_POINTS) > self._points:
             self._unlogged["speed/memory_mb"] = psutil.Process().memory_info().rss / 2**20
             self.tracker.log(self._unlogged, progress.env_steps)
-            self._unlogged, self._points = {}, int(progress.share * MOST_POINTS)
+            self._unlogged, self._points = {}, int(progress.fraction * MOST_POINTS)
 
     def save(self, folder: Path) -> None:
         save_policy(self.policy, folder, **self.progress.counters(), heuristic_used_as=self.heuristic_uses)

@@ -10,10 +10,10 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
 from opsarena.errors import UsageError
 from opsarena.evaluation.results import Result
+from opsarena.folder import RunFolder
 from opsarena.policies.hub import hub_errors
 from opsarena.report.card import model_card
 from opsarena.training.config import RunConfig
-from opsarena.training.folder import RunFolder
 from opsarena.training.testing import run_label
 
 log = logging.getLogger(__name__)

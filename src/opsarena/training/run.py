@@ -14,17 +14,17 @@ from opsarena.algos.settings import SB3Settings
 from opsarena.envs.seeds import VALIDATION
 from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.errors import UsageError
+from opsarena.evaluation.evaluator import Evaluator
+from opsarena.folder import RunFolder, require_unused
 from opsarena.policies.base import Policy
 from opsarena.policies.store import read_policy, save_policy
 from opsarena.report.pages import write_run_report
+from opsarena.tracking.history import read_series
 from opsarena.training import assembly
 from opsarena.training.compatibility import require_compatible
 from opsarena.training.config import RunConfig, write_config
 from opsarena.training.devices import device_of, use_threads
 from opsarena.training.fit import fit
-from opsarena.training.folder import RunFolder, require_unused
-from opsarena.training.history import read_series
-from opsarena.training.judge import Judge
 from opsarena.training.launch import leads
 from opsarena.training.monitor import Monitor
 from opsarena.training.publishing import Publisher
@@ -85,10 +85,10 @@ def _learn(
     with ExitStack() as stack:
         env = stack.enter_context(closing(assembly.training_env(config)))
         require_compatible(config, env)
-        progress, judge = assembly.new_progress(config, env), None
+        progress, evaluator = assembly.new_progress(config, env), None
         if evaluation.episodes:
-            judge = Judge(config.env, evaluation, VALIDATION, evaluation.validation_episodes, device)
-            stack.enter_context(closing(judge))
+            evaluator = Evaluator(config.env, evaluation, VALIDATION, evaluation.validation_episodes, device)
+            stack.enter_context(closing(evaluator))
         publisher = outer.enter_context(closing(Publisher(config))) if config.hub.repo else None
         if folder and (folder.checkpoint.exists() or folder.final.exists()):
             policy = read_policy(folder.first, device)
@@ -101,9 +101,9 @@ def _learn(
         tracker = outer.enter_context(tracking(config.logger, folder, asdict(config), sweep))
         tracker.upload(folder.config)
         if folder.checkpoint.exists() or not folder.final.exists():
-            judge = judge if evaluation.every != 0 else None
+            evaluator = evaluator if evaluation.every != 0 else None
             pushing = publisher if config.hub.checkpoints else None
-            monitor = Monitor(folder, tracker, judge, env, policy, progress, pushing)
+            monitor = Monitor(folder, tracker, evaluator, env, policy, progress, pushing)
             stack.enter_context(closing(monitor))
             _run_trainer(config, env, learner, monitor)
             monitor.finish(run_label(config))

@@ -12,9 +12,9 @@ from typing import Any
 
 from opsarena.errors import UsageError
 from opsarena.files import read_text, replacing
+from opsarena.folder import RunFolder
+from opsarena.tracking.history import validation_curve
 from opsarena.training.config import RunConfig, flatten, parse_config, read_config
-from opsarena.training.folder import RunFolder
-from opsarena.training.history import validation_curve
 
 FORMAT = 1
 STATUS = "status.json"

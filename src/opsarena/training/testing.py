@@ -9,17 +9,19 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
+from opsarena.envs.episode_stats import Episodes
 from opsarena.envs.factory import env_label
 from opsarena.envs.limits import limits_of
 from opsarena.envs.seeds import TEST
 from opsarena.envs.settings import EnvSettings, SimulatorSettings
-from opsarena.envs.tally import Episodes
 from opsarena.envs.text.batch import TextBatch
 from opsarena.errors import UsageError
+from opsarena.evaluation.evaluator import Evaluator
 from opsarena.evaluation.results import Result, compare, write_results
 from opsarena.evaluation.settings import EvalSettings
+from opsarena.folder import RunFolder
+from opsarena.policies.networks.sb3_zip import SB3Zip
 from opsarena.policies.players import as_player
-from opsarena.policies.sb3_zip import SB3Zip
 from opsarena.policies.store import read_notes, require_fit
 from opsarena.report.conversations import conversations_as_text, side_by_side
 from opsarena.report.images import draw_comparison
@@ -27,10 +29,8 @@ from opsarena.report.pages import headline, write_run_report
 from opsarena.report.replay import Take, write_replay
 from opsarena.report.table import comparison_table, leaderboard_tables
 from opsarena.report.transcript import transcript
+from opsarena.tracking.history import read_series
 from opsarena.training.config import RunConfig, flatten, parse_config, read_config
-from opsarena.training.folder import RunFolder
-from opsarena.training.history import read_series
-from opsarena.training.judge import Judge
 from opsarena.training.tracking import Tracker
 
 WIDTH_OF_A_LOG = 160
@@ -76,48 +76,48 @@ def run_label(config: RunConfig) -> str:
     return f"{config.algo.name} with {model} on {env_label(config.env)}"
 
 
-def open_judge(comparison: Comparison, device: torch.device) -> Judge:
+def open_evaluator(comparison: Comparison, device: torch.device) -> Evaluator:
     """Raises if any part of the comparison cannot be played."""
-    judge = Judge(comparison.env, comparison.eval, TEST, comparison.eval.episodes, device)
-    if not (comparison.runs or judge.baselines or comparison.eval.endpoints):
+    evaluator = Evaluator(comparison.env, comparison.eval, TEST, comparison.eval.episodes, device)
+    if not (comparison.runs or evaluator.baselines or comparison.eval.endpoints):
         raise UsageError("This task has no baselines of its own. Give run=RUN, eval.baselines.NAME or eval.endpoints.")
     for saved in comparison.policies().values():
         if not isinstance(saved, SB3Zip):
-            require_fit(saved, judge.env)
-        elif isinstance(judge.env, TextBatch):
+            require_fit(saved, evaluator.env)
+        elif isinstance(evaluator.env, TextBatch):
             raise UsageError(f"{saved.path} is a Stable-Baselines3 model, which cannot play a text task.")
         else:
-            saved.require_fit(judge.env.spaces)
-    return judge
+            saved.require_fit(evaluator.env.spaces)
+    return evaluator
 
 
 def run_test(comparison: Comparison, out: RunFolder, tracker: Tracker, device: torch.device) -> Result:
     played, subject, settings = {}, comparison.subject, comparison.eval
     config = parse_config(read_config(subject.config)) if subject else None
     takes: dict[str, Take] = {}
-    with closing(open_judge(comparison, device)) as judge:
-        on_text = isinstance(judge.env, TextBatch)
+    with closing(open_evaluator(comparison, device)) as evaluator:
+        on_text = isinstance(evaluator.env, TextBatch)
         for name, saved in comparison.policies().items():
-            played[name], take = _test_saved(judge, name, saved, replay=name == "trained" and not on_text)
+            played[name], take = _test_saved(evaluator, name, saved, replay=name == "trained" and not on_text)
             takes |= {name: take} if take else {}
-        played |= {name: judge.test_baseline(name) for name in judge.baselines}
+        played |= {name: evaluator.test_baseline(name) for name in evaluator.baselines}
         if not on_text:
-            rival = "heuristic" if "heuristic" in judge.baselines else "random"
-            takes[rival] = judge.replay(judge.baselines[rival])
-        answered, left_out = judge.test_endpoints(settings.endpoints, config and config.model)
+            rival = "heuristic" if "heuristic" in evaluator.baselines else "random"
+            takes[rival] = evaluator.replay(evaluator.baselines[rival])
+        answered, left_out = evaluator.test_endpoints(settings.endpoints, config and config.model)
     if not (played := played | answered):
         raise UsageError("No endpoint answered, so there is nothing to compare.")
     notes = read_notes(subject.policy(settings.checkpoint)) if subject else {}
     about = {
         "env": env_label(comparison.env),
-        "env_version": judge.env.version,
+        "env_version": evaluator.env.version,
         **{key: notes.get(key) for key in ("env_steps", "fork_steps", "train_seconds")},
-        "episodes": len(judge.seeds),
+        "episodes": len(evaluator.seeds),
         "mode": settings.mode,
         "samples": settings.samples if settings.samples > 1 else None,
         "checkpoint": settings.checkpoint if subject else None,
-        "opponent": settings.opponent if judge.opponent else None,
-        "cost_limits": limits_of(judge.env, comparison.cost_limits) or None,
+        "opponent": settings.opponent if evaluator.opponent else None,
+        "cost_limits": limits_of(evaluator.env, comparison.cost_limits) or None,
         "heuristic_used_as": notes.get("heuristic_used_as") or None,
         "left_out": left_out or None,
     }
@@ -126,12 +126,12 @@ def run_test(comparison: Comparison, out: RunFolder, tracker: Tracker, device: t
     tracker.log(_test_metrics(result), notes.get("env_steps", 0))
     replay, conversations = None, None
     if on_text:
-        judge.transcripts.write(out.completions)
-        conversations = side_by_side(judge.transcripts.rows, _shown(played, answered))
-        samples = conversations_as_text(judge.transcripts.rows)
+        evaluator.transcripts.write(out.completions)
+        conversations = side_by_side(evaluator.transcripts.rows, _shown(played, answered))
+        samples = conversations_as_text(evaluator.transcripts.rows)
     else:
         simulator = comparison.env.name if isinstance(comparison.env, SimulatorSettings) else None
-        replay = {"simulator": simulator, "seed": int(judge.seeds[0]), "players": takes}
+        replay = {"simulator": simulator, "seed": int(evaluator.seeds[0]), "players": takes}
         write_replay(out.path / "replay.json", replay)
         samples = transcript(replay)
     if samples:
@@ -143,12 +143,14 @@ def run_test(comparison: Comparison, out: RunFolder, tracker: Tracker, device: t
     return result
 
 
-def _test_saved(judge: Judge, name: str, saved: Path | SB3Zip, replay: bool) -> tuple[Episodes, Take | None]:
+def _test_saved(evaluator: Evaluator, name: str, saved: Path | SB3Zip, replay: bool) -> tuple[Episodes, Take | None]:
     """The policy is freed on return, so that one is in memory at a time."""
     if isinstance(saved, SB3Zip):
-        return judge.test(name, saved.player), judge.replay(saved.player(judge.settings.mode)) if replay else None
-    policy = judge.load(saved)
-    return judge.test(name, partial(as_player, policy)), judge.replay(policy) if replay else None
+        return evaluator.test(name, saved.player), evaluator.replay(
+            saved.player(evaluator.settings.mode)
+        ) if replay else None
+    policy = evaluator.load(saved)
+    return evaluator.test(name, partial(as_player, policy)), evaluator.replay(policy) if replay else None
 
 
 def _title(config: RunConfig | None, tested_on: str) -> str:

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
+from opsarena.folder import RunFolder
 from opsarena.imports import require_extra
+from opsarena.tracking.history import Entry, append_entry, read_entries
+from opsarena.tracking.mlflow_store import MLflowRun
 from opsarena.training.config import LoggerSettings
-from opsarena.training.folder import RunFolder
-from opsarena.training.history import Entry, append_entry, read_entries
 from opsarena.training.loggers import CsvFile, TensorBoard, WandbRun
-from opsarena.training.mlflow_store import MLflowRun
 
 log = logging.getLogger(__name__)
 

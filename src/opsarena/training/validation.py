@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from opsarena.algos.progress import Metrics, Progress
+from opsarena.envs.episode_stats import Episodes
 from opsarena.envs.limits import excess
-from opsarena.envs.tally import Episodes
+from opsarena.evaluation.evaluator import Evaluator
 from opsarena.evaluation.results import known_means, measure_of
 from opsarena.evaluation.statistics import interval
 from opsarena.policies.base import Policy
-from opsarena.training.judge import Judge
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +19,10 @@ DEFAULT_VALIDATIONS = 10
 
 
 class Validation:
-    def __init__(self, judge: Judge, keep_best: Callable[[], None]) -> None:
-        self.judge, self.keep_best = judge, keep_best
-        quick = {name: player for name, player in judge.baselines.items() if name not in ("planner", "oracle")}
-        self._played = {name: judge.play(player) for name, player in quick.items()}
+    def __init__(self, evaluator: Evaluator, keep_best: Callable[[], None]) -> None:
+        self.evaluator, self.keep_best = evaluator, keep_best
+        quick = {name: player for name, player in evaluator.baselines.items() if name not in ("planner", "oracle")}
+        self._played = {name: evaluator.play(player) for name, player in quick.items()}
         self.measure = measure_of(*self._played.values())
         self.curve: list[dict[str, float]] = []
         self.best = [-math.inf, -math.inf]
@@ -35,21 +35,21 @@ class Validation:
         """At the start, on passing each mark, and at the end."""
         if not self.curve:
             return True
-        every, last = self.judge.settings.every, self.curve[-1]["env_steps"]
+        every, last = self.evaluator.settings.every, self.curve[-1]["env_steps"]
         if every:
             passed = progress.env_steps // every > last // every
         else:
-            passed = int(progress.share * DEFAULT_VALIDATIONS) != int(self.curve[-1]["share"] * DEFAULT_VALIDATIONS)
-        return progress.env_steps > last and (passed or progress.share >= 1)
+            passed = int(progress.fraction * DEFAULT_VALIDATIONS) != int(self.curve[-1]["share"] * DEFAULT_VALIDATIONS)
+        return progress.env_steps > last and (passed or progress.fraction >= 1)
 
     def run(self, policy: Policy, progress: Progress) -> Metrics:
-        episodes = self.judge.play_policy(policy)
+        episodes = self.evaluator.play_policy(policy)
         if self.measure == "score" and measure_of(episodes) != "score":
             if self.curve:
                 log.warning("An episode had no score. The learning curve and best/ start again, and go by return.")
             self.measure, self.curve, self.best = "return", [], [-math.inf, -math.inf]
         point = interval(episodes[self.measure])
-        self.curve.append({"env_steps": progress.env_steps, "share": progress.share, **point})  # type: ignore[dict-item]
+        self.curve.append({"env_steps": progress.env_steps, "share": progress.fraction, **point})  # type: ignore[dict-item]
         rank = [-_total_excess(episodes, progress.cost_limits), point["mean"]]  # meeting the limits comes first
         if rank > self.best:
             self.best = rank

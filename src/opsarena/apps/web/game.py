@@ -8,11 +8,11 @@ import numpy as np
 from opsarena.envs.baselines import baselines_of
 from opsarena.envs.factory import make_array_env, make_text_view
 from opsarena.envs.settings import EnvSettings
-from opsarena.envs.simulator import Simulator
 from opsarena.errors import UsageError, unknown
 from opsarena.policies.store import read_policy, require_fit
 from opsarena.report.pages import render
 from opsarena.report.replay import MOST_STEPS, Recorder
+from opsarena.simulators.base import Simulator
 from opsarena.types import Floats
 
 Picks = dict[tuple[int, int], float]  # by agent and field
@@ -58,7 +58,7 @@ class Game:
     def play_by_hand(self, picks: Picks) -> None:
         """The policy looks at the step too, so that its memory keeps up."""
         self._require_running()
-        actions = np.zeros((1, len(self.env.layout.agents), self.env.layout.action_size), dtype=np.float32)
+        actions = np.zeros((1, len(self.env.spec.agents), self.env.spec.action_size), dtype=np.float32)
         for agent, field, label, choices in self._fields():
             values = [value for _, value in choices]
             if (pick := picks.get((agent, field), values[0])) not in values:
@@ -79,12 +79,12 @@ class Game:
 
     def _fields(self) -> list[Blank]:
         [masks], [active] = self.env.observe()[1:3]
-        layout, fields = self.env.layout, []
+        spec, fields = self.env.spec, []
         for agent in np.flatnonzero(active).tolist():
             replies = self.recorder.view.replies(agent)
             grids = self.env.spaces.grids(agent, [len(words) for words in replies])
             for field, (words, values) in enumerate(zip(replies, grids, strict=True)):
-                legal = masks[agent, layout.fields[field]] if field < len(layout.choices) else [True] * len(words)
+                legal = masks[agent, spec.fields[field]] if field < len(spec.choices) else [True] * len(words)
                 choices = zip(words, values.tolist(), legal, strict=False)
                 key, colon, _ = words[0].partition('": ')  # of a JSON reply
                 shown = [
@@ -93,9 +93,7 @@ class Game:
                     if ok
                 ]
                 label = _bare(key) if colon else f"field {field + 1}" if len(replies) > 1 else "action"
-                fields.append(
-                    Blank(agent, field, f"{layout.agents[agent]}: " * (len(layout.agents) > 1) + label, shown)
-                )
+                fields.append(Blank(agent, field, f"{spec.agents[agent]}: " * (len(spec.agents) > 1) + label, shown))
         return fields
 
     def _step(self, actions: Floats) -> None:

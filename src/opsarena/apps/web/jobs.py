@@ -10,9 +10,9 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 from opsarena.errors import UsageError
+from opsarena.folder import RunFolder
 from opsarena.report.charts import Chart, curves_chart, training_charts
-from opsarena.training.folder import RunFolder
-from opsarena.training.history import read_series, validation_curve
+from opsarena.tracking.history import read_series, validation_curve
 from opsarena.training.sweep import jobs_of
 
 LOG_BYTES = 6000

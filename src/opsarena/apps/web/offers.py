@@ -10,11 +10,11 @@ from pathlib import Path
 import gradio as gr
 
 from opsarena.envs.factory import takes_text
-from opsarena.envs.registry import simulator_class
 from opsarena.envs.settings import EnvSettings, SimulatorSettings
 from opsarena.errors import UsageError
+from opsarena.folder import RunFolder
+from opsarena.simulators.registry import simulator_class
 from opsarena.training.config import parse_env, read_config
-from opsarena.training.folder import RunFolder
 
 NAMING_KEYS = ("name", "id", "data")  # of the settings, which tell one environment from another
 

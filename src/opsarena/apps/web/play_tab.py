@@ -13,7 +13,7 @@ from opsarena.apps.web.offers import Offer, shown_errors
 from opsarena.envs.baselines import baselines_of
 from opsarena.envs.factory import make_array_env
 from opsarena.errors import UsageError
-from opsarena.training.folder import RunFolder
+from opsarena.folder import RunFolder
 
 RUN = "run: "
 MOST_BLANKS = 12

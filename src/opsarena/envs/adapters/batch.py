@@ -1,4 +1,4 @@
-"""A batch of foreign environments. Their state is opaque, so it is restored by replaying the episode."""
+"""A batch of adapted environments. Their state is opaque, so it is restored by replaying the episode."""
 
 import logging
 from collections.abc import Callable
@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from opsarena.envs.adapters.game import Frames
-from opsarena.envs.adapters.workers import FAILED_ROW, Games, Order, Workers, open_game
+from opsarena.envs.adapters.base import Frames
+from opsarena.envs.adapters.workers import FAILED_ROW, Adapters, Order, Workers, open_adapter
 from opsarena.envs.batch import BatchEnv
-from opsarena.envs.settings import ForeignSettings
+from opsarena.envs.settings import AdapterSettings
 from opsarena.envs.spaces import text_table
 from opsarena.errors import UsageError
 from opsarena.types import Bools, Floats, Ints, Observation, Step
@@ -51,30 +51,30 @@ class Histories:
             self._actions = np.concatenate([self._actions, self._actions])
 
 
-class ForeignBatch(BatchEnv):
-    def __init__(self, settings: ForeignSettings, size: int) -> None:
+class AdapterBatch(BatchEnv):
+    def __init__(self, settings: AdapterSettings, size: int) -> None:
         self.settings = settings
-        sample = open_game(settings)
+        sample = open_adapter(settings)
         sample.close()
         self.spaces = sample.spaces
         self._time_limit = settings.max_episode_steps or sample.time_limit or DEFAULT_TIME_LIMIT
         self._warn_of_limit = not (settings.max_episode_steps or sample.time_limit)
         if settings.noop_action is not None:
             self.noop = self._encoded_noop(settings.noop_action)
-        self._games = Workers(settings) if settings.workers else Games(settings)
-        self._fork_games: Games | Workers | None = None
+        self._adapters = Workers(settings) if settings.workers else Adapters(settings)
+        self._fork_adapters: Adapters | Workers | None = None
         self._clear(size)
 
     def _clear(self, size: int) -> None:
         self.size = size
-        team = (size, len(self.layout.agents))
-        self._features = np.zeros((*team, self.layout.features), dtype=np.float32)
-        self._mask = np.ones((*team, self.layout.mask_size), dtype=np.bool_)
+        team = (size, len(self.spec.agents))
+        self._features = np.zeros((*team, self.spec.features), dtype=np.float32)
+        self._mask = np.ones((*team, self.spec.mask_size), dtype=np.bool_)
         self._active = np.zeros(team, dtype=np.bool_)
         self._texts = text_table([[("",) * self.spaces.texts] * team[1]] * size) if self.spaces.texts else None
         self._scores = np.full(size, np.nan)
         self._seeds = np.zeros(size, dtype=np.int64)
-        self._histories = Histories(*team, self.layout.action_size)
+        self._histories = Histories(*team, self.spec.action_size)
         self._observation = None
 
     def _encoded_noop(self, action: Any) -> Floats:
@@ -83,9 +83,9 @@ class ForeignBatch(BatchEnv):
             flat = self.spaces.encode(0, action)
         except (ValueError, TypeError, AttributeError) as error:
             raise problem from error
-        layout = self.layout
-        lowest, highest = [0] * len(layout.choices), [size - 1 for size in layout.choices]
-        if not ((flat >= [*lowest, *layout.low]) & (flat <= [*highest, *layout.high])).all():
+        spec = self.spec
+        lowest, highest = [0] * len(spec.choices), [size - 1 for size in spec.choices]
+        if not ((flat >= [*lowest, *spec.low]) & (flat <= [*highest, *spec.high])).all():
             raise problem
         return flat
 
@@ -109,7 +109,7 @@ class ForeignBatch(BatchEnv):
             return step
         actions = actions[rows]
         self._histories.append(rows, actions)
-        frames = self._run(self._games.step, rows, actions)
+        frames = self._run(self._adapters.step, rows, actions)
         step.reward_parts[rows, :, 0], step.truncated[rows] = frames.rewards, frames.truncated
         for place in frames.costs.nonzero()[0]:
             for name, cost in frames.costs[place].items():
@@ -144,7 +144,7 @@ class ForeignBatch(BatchEnv):
             self._texts[rows] = text_table(frames.texts.tolist())
         self._require(np.isfinite(frames.features), "an observation that is NaN or infinite", rows)
         if np.count_nonzero(frames.mask) < frames.mask.size:
-            for field in self.layout.fields:
+            for field in self.spec.fields:
                 sound = frames.mask[..., field].any(axis=-1) | ~frames.active
                 self._require(sound, "an action mask that allows nothing", rows)
         return frames
@@ -161,7 +161,7 @@ class ForeignBatch(BatchEnv):
         self._seeds[rows] = seeds
         for row, history in zip(rows.tolist(), histories, strict=True):
             self._histories[row] = history
-        self._run(self._games.replay, rows, list(map(Order, seeds.tolist(), histories)))
+        self._run(self._adapters.replay, rows, list(map(Order, seeds.tolist(), histories)))
 
     def _restore(self, seeds: Ints, histories: list[Floats], features: Floats, active: Bools, texts: Any) -> None:
         rows = np.arange(self.size)
@@ -181,10 +181,10 @@ class ForeignBatch(BatchEnv):
         return {} if np.isnan(self._scores[rows]).all() else {"score": self._scores[rows]}
 
     def fork(self, rows: Ints) -> Self:
-        if self._fork_games is None:
-            self._fork_games = type(self._games)(self.settings)
+        if self._fork_adapters is None:
+            self._fork_adapters = type(self._adapters)(self.settings)
         fork = copy(self)
-        fork._games, fork._fork_games = self._fork_games, None
+        fork._adapters, fork._fork_adapters = self._fork_adapters, None
         fork._clear(len(rows))
         histories = [self._histories[row] for row in rows]
         fork._restore(self._seeds[rows], histories, self._features[rows], self._active[rows], self._listed_texts(rows))
@@ -203,5 +203,5 @@ class ForeignBatch(BatchEnv):
         self._restore(state["seeds"], state["histories"], state["features"], state["active"], state.get("texts"))
 
     def close(self) -> None:
-        for games in filter(None, (self._games, self._fork_games)):
-            games.close()
+        for adapters in filter(None, (self._adapters, self._fork_adapters)):
+            adapters.close()

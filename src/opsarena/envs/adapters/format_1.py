@@ -26,12 +26,12 @@ def split_features(spaces: Spaces, features: Floats, agent: int = 0) -> tuple[Fl
             texts.append("".join(chr(int(code)) for code in part if code))
         else:
             numbers += part
-    numbers += [0.0] * (spaces.layout.features - len(numbers))
+    numbers += [0.0] * (spaces.spec.features - len(numbers))
     return np.array(numbers, dtype=np.float32), (*texts, *[""] * (spaces.texts - len(texts)))
 
 
 def batch_state(spaces: Spaces, state: dict[str, Any]) -> dict[str, Any]:
-    """The state of a `ForeignBatch`, as it loads it today."""
+    """The state of a `AdapterBatch`, as it loads it today."""
     if not spaces.texts or "features" not in state:
         return state
     rows = [[split_features(spaces, own, agent) for agent, own in enumerate(row)] for row in state["features"]]

@@ -1,4 +1,4 @@
-"""A Gymnasium environment as a game."""
+"""The adapter for Gymnasium's environments."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from opsarena.envs.adapters.game import Frames, costs_in, wrapped
-from opsarena.envs.settings import ForeignSettings
+from opsarena.envs.adapters.base import Frames, costs_in, wrapped
+from opsarena.envs.settings import AdapterSettings
 from opsarena.envs.spaces import Codec, Spaces
 from opsarena.errors import UsageError
 from opsarena.imports import user_module
@@ -17,10 +17,10 @@ Outcome = tuple[Any, Any, float, bool, bool, Mapping[str, Any]]
 """What Gymnasium's `step` returns, with the mask after the observation."""
 
 
-class GymGame:
+class GymAdapter:
     running = False
 
-    def __init__(self, env: gymnasium.Env, settings: ForeignSettings) -> None:
+    def __init__(self, env: gymnasium.Env, settings: AdapterSettings) -> None:
         self.env = wrapped(env, settings)
         self.spaces = Spaces({"agent": Codec(self.env.observation_space, self.env.action_space)})
         self.time_limit = self.env.spec and self.env.spec.max_episode_steps
@@ -66,7 +66,7 @@ class GymGame:
         return observation, mask, float(reward), terminated, truncated, info
 
 
-def make_gym(settings: ForeignSettings) -> gymnasium.Env:
+def make_gym(settings: AdapterSettings) -> gymnasium.Env:
     """`id` is a registered id, `module:id` if a module registers it, or `module:Class`."""
     module, _, name = settings.id.rpartition(":")
     target: Any = settings.id

@@ -4,16 +4,16 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from opsarena.envs.adapters.game import costs_in, wrapped
+from opsarena.envs.adapters.base import costs_in, wrapped
 from opsarena.envs.adapters.gym import make_gym
-from opsarena.envs.settings import ForeignSettings
+from opsarena.envs.settings import AdapterSettings
 from opsarena.envs.text.conversation import Conversation
 from opsarena.envs.text.episode import Outcome, TextEnv
 from opsarena.envs.text.types import Reply, Turn
 
 
 class GymTextEnv(TextEnv):
-    def __init__(self, settings: ForeignSettings) -> None:
+    def __init__(self, settings: AdapterSettings) -> None:
         self.env = wrapped(make_gym(settings), settings)
 
     def reset(self, seed: int) -> Mapping[int, Turn]:

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from opsarena.envs.adapters.game import costs_in
+from opsarena.envs.adapters.base import costs_in
 from opsarena.envs.adapters.remote import RemoteEnv
 from opsarena.envs.adapters.remote_actions import ActionFields, WrittenAction
 from opsarena.envs.adapters.remote_messages import Narrator, joined

@@ -1,4 +1,4 @@
-"""The text view of a foreign environment: made from its spaces, and improved by the user's own words."""
+"""The text view of an adapted environment: made from its spaces, and improved by the user's own words."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -64,7 +64,7 @@ class Item(NamedTuple):
 
 class SpacesText:
     def __init__(self, spaces: Spaces, env_id: str, text: Mapping[str, Any]) -> None:
-        self.spaces, names = spaces, spaces.layout.agents
+        self.spaces, names = spaces, spaces.spec.agents
         with checking("env.text"):
             shared = Wording.model_validate({"description": f"You are playing {env_id}.", **text})
         for name in shared.agents.keys() - set(names):
@@ -78,7 +78,7 @@ class SpacesText:
         self._replies = [self._fields(codec, wording) for codec, wording in pairs]
 
     def instruction(self, agent: int) -> str:
-        agents = self.spaces.layout.agents
+        agents = self.spaces.spec.agents
         role = f" You are {agents[agent]}." if len(agents) > 1 else ""
         return f"{(self.wordings[agent].description or '').strip()}{role} Choose the action that earns the most reward."
 
@@ -99,7 +99,7 @@ class SpacesText:
 
     def _fields(self, codec: Codec, wording: Wording) -> list[list[str]]:
         """`Action: left` for a Discrete space, and a JSON object for any other."""
-        space, names, layout = codec.action_space, wording.actions, self.spaces.layout
+        space, names, spec = codec.action_space, wording.actions, self.spaces.spec
         if isinstance(space, Discrete) and names and not any(words for name in names for words in name.values()):
             names = [{"Action": [word for name in names for word in name]}]
         items = sorted(_items(space, names, "actions"), key=lambda item: isinstance(item.leaf, Box))
@@ -117,8 +117,8 @@ class SpacesText:
             ]
             fields[-1] = [text + "}" for text in fields[-1]]
         own = len(codec.choices)  # another agent may have more fields
-        fields[own:own] = [[""]] * (len(layout.choices) - own)
-        return fields + [[""]] * (layout.action_size - len(fields))
+        fields[own:own] = [[""]] * (len(spec.choices) - own)
+        return fields + [[""]] * (spec.action_size - len(fields))
 
 
 def _options(item: Item, points: int) -> list[str]:

@@ -4,16 +4,16 @@ from contextlib import closing
 
 from gymnasium.spaces import Text
 
-from opsarena.envs.adapters.game import wrapped
+from opsarena.envs.adapters.base import wrapped
 from opsarena.envs.adapters.gym import make_gym
-from opsarena.envs.settings import ForeignSettings
+from opsarena.envs.settings import AdapterSettings
 from opsarena.envs.text.episode import TextEnv
 from opsarena.errors import UsageError
 
 ARRAYS_ONLY = ("noop_action", "workers", "vectorised", "text", "text_file", "parser")
 
 
-def has_text_actions(settings: ForeignSettings) -> bool:
+def has_text_actions(settings: AdapterSettings) -> bool:
     if settings.name == "gym":
         with closing(wrapped(make_gym(settings), settings)) as env:
             return isinstance(env.action_space, Text)
@@ -30,9 +30,9 @@ def has_text_actions(settings: ForeignSettings) -> bool:
     return bool(writers)
 
 
-def open_text_env(settings: ForeignSettings) -> TextEnv:
+def open_text_env(settings: AdapterSettings) -> TextEnv:
     for key in ARRAYS_ONLY:
-        if getattr(settings, key) != getattr(ForeignSettings(id=settings.id), key):
+        if getattr(settings, key) != getattr(AdapterSettings(id=settings.id), key):
             raise UsageError(f"env.{key} does not apply to {settings.id}, whose actions are Text. Leave it out.")
     if settings.name == "gym":
         from opsarena.envs.adapters.gym_text import GymTextEnv

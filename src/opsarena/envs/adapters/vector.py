@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import iterate
 
-from opsarena.envs.adapters.batch import ForeignBatch, NotReplayable
+from opsarena.envs.adapters.batch import AdapterBatch, NotReplayable
 from opsarena.envs.batch import BatchEnv
-from opsarena.envs.settings import ForeignSettings
+from opsarena.envs.settings import AdapterSettings
 from opsarena.envs.spaces import MASK_KEY, text_table
 from opsarena.errors import UsageError
 from opsarena.types import Bools, Floats, Ints, Observation, Step
@@ -18,10 +18,10 @@ from opsarena.types import Bools, Floats, Ints, Observation, Step
 class VectorBatch(BatchEnv):
     """Gymnasium spends the step after an ending on the reset, so a finished row waits one step for its next episode."""
 
-    def __init__(self, settings: ForeignSettings, size: int) -> None:
+    def __init__(self, settings: AdapterSettings, size: int) -> None:
         if settings.name != "gym" or settings.wrappers or settings.workers:
             raise UsageError("env.vectorised needs env=gym, with neither env.wrappers nor env.workers.")
-        single = ForeignBatch(settings, 1)
+        single = AdapterBatch(settings, 1)
         self.settings, self.size, self.spaces, self.noop = settings, size, single.spaces, single.noop
         limit: dict[str, Any] = {"max_episode_steps": settings.max_episode_steps} if settings.max_episode_steps else {}
         try:
@@ -34,7 +34,7 @@ class VectorBatch(BatchEnv):
             raise UsageError(
                 f"env.vectorised needs Gymnasium's next-step autoreset, which {settings.id} does not have."
             )
-        self._unmasked = np.ones((size, self.layout.mask_size), dtype=np.bool_)
+        self._unmasked = np.ones((size, self.spec.mask_size), dtype=np.bool_)
         self._see(*self.envs.reset(seed=0), np.zeros(size, dtype=np.bool_))
 
     def _reset(self, rows: Ints, seeds: Ints) -> None:

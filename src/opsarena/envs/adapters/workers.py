@@ -1,4 +1,4 @@
-"""Where the games run: in this process, or shared out among subprocesses."""
+"""Where the environments run: in this process, or shared out among subprocesses."""
 
 import multiprocessing
 import os
@@ -10,79 +10,79 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opsarena.envs.adapters.game import Frames, Game
-from opsarena.envs.adapters.gym import GymGame, make_gym
-from opsarena.envs.settings import ForeignSettings, RemoteSettings
+from opsarena.envs.adapters.base import EnvAdapter, Frames
+from opsarena.envs.adapters.gym import GymAdapter, make_gym
+from opsarena.envs.settings import AdapterSettings, RemoteSettings
 from opsarena.imports import require_extra
 from opsarena.types import Floats
 
-FAILED_ROW = "opsarena_row"  # the attribute by which an exception says which game it came from
+FAILED_ROW = "opsarena_row"  # the attribute by which an exception says which environment it came from
 
 
 class Order(NamedTuple):
-    """For one game: reset it with `seed`, then play `actions` in turn."""
+    """For one environment: reset it with `seed`, then play `actions` in turn."""
 
     seed: int
     actions: Floats
 
 
-def open_game(settings: ForeignSettings) -> Game:
+def open_adapter(settings: AdapterSettings) -> EnvAdapter:
     if settings.name == "gym":
-        return GymGame(make_gym(settings), settings)
+        return GymAdapter(make_gym(settings), settings)
     if isinstance(settings, RemoteSettings):
         require_extra("openenv", "openenv")
         from opsarena.envs.adapters.remote import RemoteEnv
 
-        return GymGame(RemoteEnv(settings), settings)
-    from opsarena.envs.adapters.zoo import open_zoo_game  # PettingZoo is imported only where it is used
+        return GymAdapter(RemoteEnv(settings), settings)
+    from opsarena.envs.adapters.zoo import open_zoo_adapter  # PettingZoo is imported only where it is used
 
-    return open_zoo_game(settings)
+    return open_zoo_adapter(settings)
 
 
-class Games:
-    """Games in this process. Each is made when its row is first used."""
+class Adapters:
+    """Environments in this process. Each is made when its row is first used."""
 
-    def __init__(self, settings: ForeignSettings) -> None:
+    def __init__(self, settings: AdapterSettings) -> None:
         self.settings = settings
-        self.games: dict[int, Game] = {}
+        self.adapters: dict[int, EnvAdapter] = {}
 
     def replay(self, rows: list[int], orders: Sequence[Order]) -> Frames:
         for row in rows:
-            if row not in self.games:
-                self.games[row] = open_game(self.settings)
+            if row not in self.adapters:
+                self.adapters[row] = open_adapter(self.settings)
         return self._each(_replayed, rows, orders)
 
     def step(self, rows: list[int], actions: Sequence[Floats]) -> Frames:
-        game = self.games[rows[0]]
-        return self._each(type(game).step, rows, game.moves(np.asarray(actions)))
+        adapter = self.adapters[rows[0]]
+        return self._each(type(adapter).step, rows, adapter.moves(np.asarray(actions)))
 
     def _each(self, play: Callable[[Any, Any], Any], rows: list[int], arguments: Sequence[Any]) -> Frames:
         outcomes = []
         try:
             for row, argument in zip(rows, arguments, strict=True):
-                outcomes.append(play(self.games[row], argument))
+                outcomes.append(play(self.adapters[row], argument))
         except Exception as error:
             setattr(error, FAILED_ROW, row)
             raise
-        return self.games[rows[0]].frames(outcomes)
+        return self.adapters[rows[0]].frames(outcomes)
 
     def close(self) -> None:
-        while self.games:
-            self.games.popitem()[1].close()
+        while self.adapters:
+            self.adapters.popitem()[1].close()
 
 
-def _replayed(game: Game, order: Order) -> Any:
-    outcome = game.reset(order.seed)
-    for move in game.moves(order.actions) if len(order.actions) else ():
-        if game.running:  # a replay that has gone astray may end early
-            outcome = game.step(move)
+def _replayed(adapter: EnvAdapter, order: Order) -> Any:
+    outcome = adapter.reset(order.seed)
+    for move in adapter.moves(order.actions) if len(order.actions) else ():
+        if adapter.running:  # a replay that has gone astray may end early
+            outcome = adapter.step(move)
     return outcome
 
 
 class Workers:
-    """Games in subprocesses; row `r` lives in worker `r % workers`."""
+    """Environments in subprocesses; row `r` lives in worker `r % workers`."""
 
-    def __init__(self, settings: ForeignSettings) -> None:
+    def __init__(self, settings: AdapterSettings) -> None:
         context = multiprocessing.get_context("spawn")
         self.pools = [ProcessPoolExecutor(1, context, _start, (settings,)) for _ in range(settings.workers)]
 
@@ -107,12 +107,12 @@ class Workers:
                 pool.submit(_call, "close")
 
 
-_games: Games  # of this worker
+_adapters: Adapters  # of this worker
 
 
-def _start(settings: ForeignSettings) -> None:
-    global _games
-    _games = Games(settings)
+def _start(settings: AdapterSettings) -> None:
+    global _adapters
+    _adapters = Adapters(settings)
     for stop in (signal.SIGINT, signal.SIGTERM):  # the trainer needs us until it has saved
         signal.signal(stop, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -126,4 +126,4 @@ def _exit_with_parent() -> None:
 
 
 def _call(method: str, *arguments: Any) -> Any:
-    return getattr(_games, method)(*arguments)
+    return getattr(_adapters, method)(*arguments)

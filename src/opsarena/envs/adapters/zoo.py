@@ -1,4 +1,4 @@
-"""PettingZoo's parallel and turn-based environments as games."""
+"""The adapters for PettingZoo's parallel and turn-based environments."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,22 +6,22 @@ from typing import Any
 import numpy as np
 from pettingzoo import ParallelEnv
 
-from opsarena.envs.adapters.game import Frames, Game, costs_in, wrapped
-from opsarena.envs.settings import ForeignSettings
+from opsarena.envs.adapters.base import EnvAdapter, Frames, costs_in, wrapped
+from opsarena.envs.settings import AdapterSettings
 from opsarena.envs.spaces import Codec, Spaces
 from opsarena.errors import UsageError
 from opsarena.imports import user_module, user_object
 from opsarena.types import Floats
 
-Outcome = tuple[Any, ...]  # one game's row of `Frames`
+Outcome = tuple[Any, ...]  # one environment's row of `Frames`
 
 
-def open_zoo_game(settings: ForeignSettings) -> Game:
+def open_zoo_adapter(settings: AdapterSettings) -> EnvAdapter:
     env = make_zoo(settings)
-    return ParallelGame(env) if isinstance(env, ParallelEnv) else TurnGame(env)
+    return ParallelAdapter(env) if isinstance(env, ParallelEnv) else TurnAdapter(env)
 
 
-def make_zoo(settings: ForeignSettings) -> Any:
+def make_zoo(settings: AdapterSettings) -> Any:
     """`id` is a module with `parallel_env` or else `env`, or `module:callable`."""
     if ":" in settings.id:
         creator = user_object(settings.id)
@@ -52,7 +52,7 @@ def team_score(infos: Sequence[Mapping[str, Any]]) -> float | None:
     return float(np.mean(scores)) if scores else None
 
 
-class ZooGame:
+class ZooAdapter:
     """Remembers each agent's last observation, which stands while it waits and after it has left."""
 
     time_limit: int | None = None
@@ -75,8 +75,8 @@ class ZooGame:
         self.env.close()
 
     def _forget(self) -> None:
-        layout = self.spaces.layout
-        self._features: list[Floats] = [np.zeros(layout.features, dtype=np.float32) for _ in self.agents]
+        spec = self.spaces.spec
+        self._features: list[Floats] = [np.zeros(spec.features, dtype=np.float32) for _ in self.agents]
         self._masks = [self.spaces.mask(index, None) for index in range(len(self.agents))]
         self._texts = [("",) * self.spaces.texts] * len(self.agents)
         self._truncated = [False] * len(self.agents)
@@ -102,7 +102,7 @@ class ZooGame:
         )
 
 
-class ParallelGame(ZooGame):
+class ParallelAdapter(ZooAdapter):
     def reset(self, seed: int) -> Outcome:
         self._forget()
         observations, infos = self.env.reset(seed=seed)
@@ -126,7 +126,7 @@ class ParallelGame(ZooGame):
         return self._outcome(self.env.agents, rewards, [infos.get(name, {}) for name in present])
 
 
-class TurnGame(ZooGame):
+class TurnAdapter(ZooAdapter):
     """A step is one agent's move."""
 
     def reset(self, seed: int) -> Outcome:

@@ -8,7 +8,7 @@ from pettingzoo import ParallelEnv
 
 from opsarena.envs.adapters.gym_text import action_of
 from opsarena.envs.adapters.zoo import make_zoo, team_costs, team_score
-from opsarena.envs.settings import ForeignSettings
+from opsarena.envs.settings import AdapterSettings
 from opsarena.envs.text.conversation import Conversation
 from opsarena.envs.text.episode import Outcome, TextEnv
 from opsarena.envs.text.types import Reply, Turn
@@ -16,7 +16,7 @@ from opsarena.envs.text.types import Reply, Turn
 Info = Mapping[str, Any]
 
 
-def open_zoo_text_env(settings: ForeignSettings) -> TextEnv:
+def open_zoo_text_env(settings: AdapterSettings) -> TextEnv:
     env = make_zoo(settings)
     return (ParallelTextEnv if isinstance(env, ParallelEnv) else TurnTextEnv)(env, settings.max_episode_steps)
 

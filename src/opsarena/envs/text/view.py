@@ -31,7 +31,7 @@ class Translator:
         self, settings: EnvSettings, spaces: Spaces, envs: int, history: int, free: bool, reasoning: bool
     ) -> None:
         self.spaces, self.history, self.free = spaces, history, free
-        self.view, agents = make_text_view(settings, spaces), range(len(spaces.layout.agents))
+        self.view, agents = make_text_view(settings, spaces), range(len(spaces.spec.agents))
         self._parser = user_object(reference) if (reference := getattr(settings, "parser", None)) else None
         self._instructions = [self.view.instruction(agent) + f" {REASONING}" * reasoning for agent in agents]
         self._fields = [tuple(map(tuple, self.view.replies(agent))) for agent in agents]
@@ -56,7 +56,7 @@ class Translator:
 
     def actions(self, observation: Observation, replies: Replies) -> Floats:
         """The active agents' replies as they are played, and remembered. One that names no action is NaN."""
-        actions = np.zeros((*replies.shape, self.spaces.layout.action_size), dtype=np.float32)
+        actions = np.zeros((*replies.shape, self.spaces.spec.action_size), dtype=np.float32)
         for env, agent in np.argwhere(observation.active).tolist():
             reply = replies[env, agent]
             if reply.choices is None:
@@ -104,12 +104,12 @@ class Translator:
     def _choices(self, observation: Observation, env: int, agent: int) -> Choices:
         """All the points of a continuous value's grid are legal."""
         fields, mask = self._fields[agent], observation.mask[env, agent]
-        legal = [tuple(np.flatnonzero(mask[field]).tolist()) for field in self.spaces.layout.fields]
+        legal = [tuple(np.flatnonzero(mask[field]).tolist()) for field in self.spaces.spec.fields]
         return Choices(fields, (*legal, *(tuple(range(len(grid))) for grid in fields[len(legal) :])))
 
     def _parsed(self, answer: str, choices: Choices, agent: int) -> Floats | float:
         if self._parser is None:
-            return parse(answer, choices, self._values[agent][len(self.spaces.layout.choices) :])
+            return parse(answer, choices, self._values[agent][len(self.spaces.spec.choices) :])
         try:
             action = self._parser(answer) if answer else None
             return np.nan if action is None else self.spaces.encode(agent, action)

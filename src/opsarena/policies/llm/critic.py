@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from opsarena.policies.moments import Moments, Total
-from opsarena.policies.network import NORMALISED_LIMIT
+from opsarena.policies.networks.policy import NORMALISED_LIMIT
 
 LEVEL_PACE = 50.0  # the values' common level must move much faster than any one weight
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from opsarena.envs.text.types import Choices, Turn
 from opsarena.errors import UsageError
-from opsarena.policies.base import Blueprint, Policy, Scores, Terms
+from opsarena.policies.base import Policy, PolicySpec, Scores, Terms
 from opsarena.policies.llm.chat import Chat
 from opsarena.policies.llm.critic import ValueHead
 from opsarena.policies.llm.guides import Guides
@@ -33,13 +33,13 @@ CRITICS_FILE = "critics.safetensors"
 
 
 class LanguagePolicy(Policy[Samples]):
-    def __init__(self, blueprint: Blueprint, device: torch.device) -> None:
-        super().__init__(blueprint)
-        assert isinstance(blueprint.model, LanguageSettings)
-        self.settings = settings = blueprint.model
-        self.copies = 1 if settings.share_parameters else len(blueprint.agents)
+    def __init__(self, spec: PolicySpec, device: torch.device) -> None:
+        super().__init__(spec)
+        assert isinstance(spec.model, LanguageSettings)
+        self.settings = settings = spec.model
+        self.copies = 1 if settings.share_parameters else len(spec.agents)
 
-        base, self.tokenizer = load_model(settings, device, self.copies, blueprint.writes)
+        base, self.tokenizer = load_model(settings, device, self.copies, spec.writes)
         config, vocabulary = base.config.get_text_config(), base.get_output_embeddings().out_features
         if (settings.top_k or 0) > vocabulary:
             raise UsageError(f"model.top_k={settings.top_k} is more than the model's whole vocabulary.")
@@ -55,8 +55,8 @@ class LanguagePolicy(Policy[Samples]):
             log.warning("%s cannot be packed exactly, so it takes the plain, slower path.", settings.name)
 
         self.tuning = Adapters(base, settings, self.copies) if settings.lora else AllWeights(base, settings)
-        heads = range(self.copies if blueprint.values else 0)
-        self.critics = nn.ModuleList(ValueHead(config.hidden_size, blueprint.values) for _ in heads).to(device)
+        heads = range(self.copies if spec.values else 0)
+        self.critics = nn.ModuleList(ValueHead(config.hidden_size, spec.values) for _ in heads).to(device)
         self.train()  # activation checkpointing works only in training mode
 
     def adapter_of(self, agent: int) -> int:
@@ -91,7 +91,7 @@ class LanguagePolicy(Policy[Samples]):
     def values(self, states: Tensor, agent: int) -> Tensor:
         return self.critics[self.adapter_of(agent)](states) if self.critics else states[:, :0].float()
 
-    def pieces(self, decisions: Samples) -> list[Tensor | slice]:
+    def microbatches(self, decisions: Samples) -> list[Tensor | slice]:
         if decisions.reader:
             return [slice(None)]
         adapters = [self.adapter_of(sample.request.agent) for sample in decisions.samples]
@@ -102,7 +102,7 @@ class LanguagePolicy(Policy[Samples]):
         [adapter] = {self.adapter_of(sample.request.agent) for sample in decisions.samples}
         reference = self.reader(lambda: self.tuning.reference(adapter)) if terms.kl else None
         reader = decisions.reader or self.reader(lambda: self.tuning.tuned(adapter))
-        temperature = self.blueprint.temperature if terms.tempered else 1.0
+        temperature = self.spec.temperature if terms.tempered else 1.0
         steps, states = Pack(decisions.samples, temperature, terms).score(reader, reference)
         log_probs, entropy, reference_log_probs, kl, likeliest = (column[:, None] for column in steps)
         present = torch.arange(log_probs.shape[2], device=self.device) < decisions.lengths(self.device)[..., None]

@@ -45,7 +45,7 @@ class Sampler:
     """Good until the policy's weights change. Meanwhile it remembers what it has read, such as the earlier turns."""
 
     def __init__(self, policy: LanguagePolicy) -> None:
-        self.policy, self.settings, self.temperature = policy, policy.settings, policy.blueprint.temperature
+        self.policy, self.settings, self.temperature = policy, policy.settings, policy.spec.temperature
         self._readers: dict[int, Reader] = {}
 
     @torch.no_grad()
@@ -73,7 +73,7 @@ class Sampler:
     @torch.no_grad()
     def values(self, requests: Sequence[Request]) -> Tensor:
         """[requests, values]"""
-        values = torch.zeros(len(requests), self.policy.blueprint.values, device=self.policy.device)
+        values = torch.zeros(len(requests), self.policy.spec.values, device=self.policy.device)
         for reader, rows in self._batches(dict(enumerate(requests))) if values.numel() else ():
             states = reader.states(reader.read([Span(requests[row].prompt) for row in rows]))
             values[rows] = self.policy.values(states, requests[rows[0]].agent)

@@ -1,0 +1,145 @@
+"""One set of held-out episodes, on which any player can be put to the test."""
+
+import logging
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opsarena.endpoint import Failure
+from opsarena.envs.batch import Player
+from opsarena.envs.episode_stats import Episodes
+from opsarena.envs.factory import env_label, make_env, make_text_view
+from opsarena.envs.seeds import TEST, held_out_seeds
+from opsarena.envs.settings import EnvSettings, RemoteSettings, SimulatorSettings
+from opsarena.envs.text.batch import TextBatch
+from opsarena.envs.text.settings import PromptsSettings
+from opsarena.envs.text.types import replying
+from opsarena.envs.text.view import worded
+from opsarena.errors import UsageError
+from opsarena.evaluation.endpoint_player import EndpointPlayer
+from opsarena.evaluation.episodes import AnyPlayer, play
+from opsarena.evaluation.pass_at_k import pass_rates
+from opsarena.evaluation.players import table_baselines
+from opsarena.evaluation.settings import EvalSettings
+from opsarena.evaluation.transcripts import Transcripts
+from opsarena.policies.base import Policy
+from opsarena.policies.players import as_player
+from opsarena.policies.settings import LanguageSettings
+from opsarena.policies.store import policy_folder, read_policy, require_fit
+from opsarena.report.replay import Recorder, Take, record
+
+log = logging.getLogger(__name__)
+
+SIMULATED_AT_ONCE, PROMPTS_AT_ONCE, FOREIGN_AT_ONCE = 1000, 64, 32
+
+
+class Evaluator:
+    def __init__(
+        self, env: EnvSettings, settings: EvalSettings, stream: range, episodes: int, device: torch.device
+    ) -> None:
+        self.env_settings, self.settings, self.device = env, settings, device
+        self.env = make_env(env, min(episodes, _at_once(env)))
+        if isinstance(self.env, TextBatch):
+            episodes = min(episodes, self._held_out(self.env, stream) or episodes)
+        elif settings.samples > 1:
+            raise UsageError("eval.samples is for pass@k, which needs a text task. Leave it out.")
+        else:
+            self.view = make_text_view(env, self.env.spaces)
+        self.seeds = held_out_seeds(stream, settings.seed, episodes)
+        self.baselines = table_baselines(self.env, settings)
+        self.opponent = self._opponent(settings.opponent)
+        self.transcripts = Transcripts(self.env)
+
+    def play(self, player: AnyPlayer) -> Episodes:
+        return play(self.env, player, self.seeds, self.opponent)
+
+    def play_policy(self, policy: Policy) -> Episodes:
+        return self.play(as_player(policy, self.settings.mode))
+
+    def test(self, name: str, in_mode: Callable[[str], AnyPlayer]) -> Episodes:
+        """As `play`. On text it also keeps the conversations under `name`, and samples for pass@k if asked to."""
+        player, samples = in_mode(self.settings.mode), self.settings.samples
+        if not isinstance(self.env, TextBatch):
+            return self.play(player)
+        episodes = self.transcripts.play(name, self.env, player, self.seeds, self.opponent)
+        if samples > 1:
+            attempts = self.transcripts.play(name, self.env, in_mode("sample"), self.seeds, self.opponent, samples)
+            episodes |= pass_rates(attempts, samples)
+        return episodes
+
+    def test_baseline(self, name: str) -> Episodes:
+        return self.test(name, lambda mode: self.baselines[name])
+
+    def test_endpoints(self, names: Iterable[str], model: Any) -> tuple[dict[str, Episodes], dict[str, str]]:
+        """The episodes of those that answered throughout, and what went wrong with the others.
+
+        On arrays, an endpoint is told what `model` is told, if that is a language model.
+        """
+        played, failed = {}, {}
+        for name in names:
+            endpoint = EndpointPlayer(self.settings.endpoints[name])
+            try:
+                played[name] = self.test(name, partial(self._endpoint_player, endpoint, model))
+            except Failure as failure:
+                log.warning("The endpoint %s failed (%s), and is left out of the results.", name, failure.kind)
+                failed[name] = failure.kind
+                self.env.close()  # its episodes are half played
+                self.env = make_env(self.env_settings, self.env.size)
+        return played, failed
+
+    def replay(self, player: Player | Policy) -> Take:
+        """The first episode of an environment of arrays, step by step."""
+        assert not isinstance(self.env, TextBatch)
+        recorder = Recorder(self.env, self.view)
+        if isinstance(player, Policy):
+            player = recorder.narrated(player, self.settings.mode)
+        return record(recorder, player, int(self.seeds[0]), self.opponent)
+
+    def load(self, folder: Path) -> Policy:
+        """A saved policy, once it is known to fit, that takes its text view from this environment."""
+        require_fit(folder, self.env)
+        return read_policy(folder, self.device, self.env_settings)
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _held_out(self, env: TextBatch, stream: range) -> int | None:
+        """The test's are counted too, so that a run is refused before it trains and not after."""
+        for needed in (TEST, stream) if self.settings.every != 0 else (TEST,):
+            if (count := env.held_out(needed)) is not None and count < 2:
+                split, remedy = ("test", "eval.episodes=0") if needed == TEST else ("validation", "eval.every=0")
+                raise UsageError(
+                    f"{env_label(self.env_settings)} has {count} {split} problem(s), and an interval needs 2. "
+                    f"Give it more rows, or train with {remedy}."
+                )
+        return env.held_out(stream)
+
+    def _endpoint_player(self, endpoint: EndpointPlayer, model: Any, mode: str) -> AnyPlayer:
+        answer = partial(endpoint.answer, mode=mode)
+        if isinstance(self.env, TextBatch):
+            return lambda env, rng: replying(answer)
+        if isinstance(model, LanguageSettings):
+            return worded(answer, self.env_settings, model.history, model.decoding == "free", model.reasoning)
+        return worded(answer, self.env_settings)
+
+    def _opponent(self, name: str) -> AnyPlayer | None:
+        if name == "self":
+            return None
+        if len(self.env.agents) == 1:
+            raise UsageError(f"eval.opponent={name} needs an environment with several agents.")
+        if name != "random":
+            return as_player(self.load(policy_folder(name)), self.settings.mode)
+        if name not in self.baselines:
+            raise UsageError("eval.opponent=random needs a task that lists its replies. Give a run instead.")
+        return self.baselines[name]
+
+
+def _at_once(env: EnvSettings) -> int:
+    if isinstance(env, RemoteSettings):
+        return env.sessions
+    if isinstance(env, PromptsSettings):
+        return PROMPTS_AT_ONCE
+    return SIMULATED_AT_ONCE if isinstance(env, SimulatorSettings) else FOREIGN_AT_ONCE

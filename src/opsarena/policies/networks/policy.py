@@ -1,0 +1,193 @@
+"""A small network as a policy: an actor and, if values are wanted, a separate critic."""
+
+import math
+from collections.abc import Sequence
+from copy import deepcopy
+from pathlib import Path
+
+import torch
+from gymnasium.spaces import Discrete
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from opsarena.errors import UsageError
+from opsarena.policies.base import Policy, PolicySpec, Scores, Terms
+from opsarena.policies.distribution import IMPOSSIBLE, Distribution
+from opsarena.policies.moments import Moments, Total
+from opsarena.policies.networks.architectures import Lstm, Mlp, SetNetwork, Tabular
+from opsarena.policies.networks.batch import Moves, Output, PolicyBatch
+from opsarena.policies.settings import NetworkSettings
+
+WEIGHTS_FILE = "weights.safetensors"
+NORMALISED_LIMIT = 10.0
+ACTOR_GAIN, CRITIC_GAIN = 0.01, 1.0  # an untrained actor is close to uniform
+
+
+class NetworkPolicy(Policy[Moves]):
+    measured: Tensor
+    centre: Tensor
+    half_range: Tensor
+
+    def __init__(self, spec: PolicySpec) -> None:
+        super().__init__(spec)
+        assert isinstance(spec.model, NetworkSettings) and spec.spaces
+        self.spaces, self.env_spec = spec.spaces, spec.spaces.spec
+        self._references: list[NetworkPolicy] = []  # in a list, so that it is no part of this module
+        self.settings = settings = spec.model
+        env_spec, agents = self.env_spec, len(self.env_spec.agents)
+        copies = 1 if settings.share_parameters else agents
+        self.identities = agents if agents > copies else 0  # shared parameters are told whom they act for
+        self.sees_team = settings.central_critic and agents > 1 and spec.values > 0
+
+        inputs = self.identities + env_spec.features
+        team = self.sees_team * agents * env_spec.features
+        each = env_spec.entities.choices if env_spec.entities else [0] * len(env_spec.choices)
+        outputs = [*zip(env_spec.choices, each, strict=True), (len(env_spec.low), 0)]
+        self.actors = nn.ModuleList(self._tower(inputs, outputs, ACTOR_GAIN) for _ in range(copies))
+        self.critics = nn.ModuleList(
+            self._tower(team + inputs, [(spec.values, 0)], CRITIC_GAIN) for _ in range(copies if spec.values else 0)
+        )
+        self.recurrent = settings.kind == "lstm"
+        self._tower_memory = 2 * settings.memory * self.recurrent
+        self.memory_size = self._tower_memory * (2 if spec.values else 1)
+        self.log_std = nn.Parameter(torch.full((copies, len(env_spec.low)), math.log(settings.initial_std)))
+
+        # Statistics for each slot would undo the set network's sharing.
+        normalised = settings.normalise_observations and settings.kind != "set" and any(env_spec.measured)
+        self.normaliser = Moments(env_spec.features) if normalised else None
+        low, high = torch.tensor(env_spec.low), torch.tensor(env_spec.high)
+        bounded = (high - low).isfinite() & (high > low) & (high - low < 1e30)
+        self.register_buffer("measured", torch.tensor(env_spec.measured), persistent=False)
+        self.register_buffer("centre", torch.where(bounded, (high + low) / 2, 0.0), persistent=False)
+        self.register_buffer("half_range", torch.where(bounded, (high - low) / 2, 1.0), persistent=False)
+
+    def _tower(self, inputs: int, outputs: list[tuple[int, int]], gain: float) -> nn.Module:
+        """`outputs` has, for each group, its size and how many of those belong to each entity."""
+        if self.settings.kind != "set":
+            [codec, *others] = self.spaces.codecs
+            tabular = isinstance(codec.seen_space, Discrete) and not others
+            shape = Lstm if self.settings.kind == "lstm" else Tabular if tabular else Mlp
+            return shape(self.settings, inputs, sum(size for size, _ in outputs), gain)
+        if (entities := self.env_spec.entities) is None:
+            raise UsageError("model=set needs an environment made of like entities, such as cloud. Use model=mlp.")
+        groups = [(size - each * entities.count, each) for size, each in outputs]
+        return SetNetwork(self.settings, inputs, entities, groups, gain)
+
+    def forward(self, inputs: PolicyBatch) -> Output:
+        features = self._identified(self.normalised(inputs.features), inputs)
+        actor_memory = critic_memory = memory = inputs.memory
+        if self.recurrent:
+            actor_memory, critic_memory = memory[inputs.first].tensor_split([self._tower_memory], dim=1)
+        outputs, actor_memory = _route(self.actors, inputs, features, actor_memory)
+        values, critic_memory = self._judge(inputs, features, critic_memory)
+        if self.recurrent:
+            memory = torch.cat([actor_memory, critic_memory], dim=1)
+        return Output(self.distribution(outputs, inputs), values, memory)
+
+    def choose(self, inputs: PolicyBatch, samples: int, generator: torch.Generator | None) -> tuple[Tensor, Output]:
+        """Actions [rows, samples, action_size], greedy without a generator. Only a recurrent policy gives values."""
+        if self.recurrent:
+            output = self(inputs)
+        else:
+            distribution = self.distribution(self.outputs(self.normalised(inputs.features), inputs), inputs)
+            output = Output(distribution, inputs.memory, inputs.memory)
+        return output.distribution.choose(samples, generator), output
+
+    def score(self, decisions: Moves, terms: Terms) -> Scores:
+        inputs, actions = decisions
+        distribution, values, _ = self(inputs)
+        scores = Scores(distribution.log_prob(actions), distribution.entropy()[:, None, None], values)
+        if self.env_spec.low:
+            scores = scores._replace(gaussian_entropy=distribution.gaussian_entropy()[:, None, None])
+        if not terms.kl:
+            return scores
+        reference = self._references[0].to(self.device)(inputs).distribution
+        if terms.kl == "exact":
+            return scores._replace(kl=distribution.kl(reference)[:, None, None])
+        return scores._replace(reference_log_probs=reference.log_prob(actions))
+
+    def outputs(self, normalised: Tensor, inputs: PolicyBatch) -> Tensor:
+        """The last layer of an actor without memory: the logits, then the continuous values."""
+        return _route(self.actors, inputs, self._identified(normalised, inputs), inputs.memory)[0]
+
+    def values(self, inputs: PolicyBatch) -> Tensor:
+        features = self._identified(self.normalised(inputs.features), inputs)
+        return self._judge(inputs, features, inputs.memory[:, self._tower_memory :])[0]
+
+    def _identified(self, features: Tensor, inputs: PolicyBatch) -> Tensor:
+        if self.identities:
+            features = torch.cat([nn.functional.one_hot(inputs.agent, self.identities), features], dim=1)
+        return features
+
+    def _judge(self, inputs: PolicyBatch, features: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.critics:
+            return features[:, :0], memory
+        if self.sees_team:
+            team = self.normalised(inputs.team.unflatten(1, (-1, self.env_spec.features)))
+            features = torch.cat([team.flatten(1), features], dim=1)
+        return _route(self.critics, inputs, features, memory)
+
+    def standard(self) -> tuple[Tensor, Tensor]:
+        """Each feature's mean and scale. Categories are left alone: standardising a rare one would make it huge."""
+        assert self.normaliser is not None
+        return self.normaliser.mean * self.measured, torch.where(self.measured, self.normaliser.std.reciprocal(), 1.0)
+
+    def normalised(self, features: Tensor) -> Tensor:
+        if self.normaliser is None:
+            return features
+        mean, scale = self.standard()
+        return (features - mean).mul_(scale).clamp_(-NORMALISED_LIMIT, NORMALISED_LIMIT)
+
+    def update_statistics(self, decisions: Moves, total: Total) -> None:
+        if self.normaliser is not None:
+            self.normaliser.update(decisions.inputs.features, total)
+
+    def distribution(self, outputs: Tensor, inputs: PolicyBatch) -> Distribution:
+        env_spec, temperature = self.env_spec, self.spec.temperature
+        logits, amounts = _split(outputs, [env_spec.mask_size, len(env_spec.low)])
+        if temperature != 1:
+            logits = logits / temperature
+        if self.spec.masked:
+            logits = logits.add(~inputs.mask, alpha=IMPOSSIBLE)  # much quicker than `where`
+        fields = [field.log_softmax(dim=1) for field in _split(logits, env_spec.choices)] if env_spec.choices else []
+        if not env_spec.low:
+            return Distribution(fields, amounts, amounts)
+        return Distribution(fields, self.centre + self.half_range * amounts, self.log_std_of(inputs.agent))
+
+    def log_std_of(self, agent: Tensor) -> Tensor:
+        own = self.log_std[agent % len(self.log_std)]
+        return own + self.half_range.log() + math.log(self.spec.temperature) / 2
+
+    def keep_reference(self, base: bool) -> None:
+        self._references = [deepcopy(self).requires_grad_(False)]
+
+    def weights(self) -> dict[str, Tensor]:
+        return self.state_dict()
+
+    def write_weights(self, folder: Path) -> None:
+        save_file({name: tensor.cpu().clone() for name, tensor in self.weights().items()}, folder / WEIGHTS_FILE)
+
+    def read_weights(self, folder: Path) -> dict[str, Tensor]:
+        return load_file(folder / WEIGHTS_FILE)
+
+
+def _split(columns: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
+    """As `split`, whose backward pass would copy the columns even where they all go to one part."""
+    if max(sizes) < columns.shape[1]:
+        return columns.split(list(sizes), dim=1)
+    return [columns if size else columns.new_empty(len(columns), 0) for size in sizes]
+
+
+def _route(towers: nn.ModuleList, inputs: PolicyBatch, features: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+    """Run the one shared tower, or each agent's own on that agent's rows."""
+    shared, *others = towers
+    if not others:
+        outputs, memory = shared.forward(features, memory, inputs.first)
+        return outputs.float(), memory.float()
+    owners = inputs.agent[inputs.first] if memory.shape[1] else inputs.agent
+    results = []
+    for agent in inputs.agent.unique().tolist():
+        rows = inputs.agent == agent
+        results.append(towers[agent](features[rows], memory[owners == agent], inputs.first[rows]))
+    outputs, memory = (torch.cat(parts).float() for parts in zip(*results, strict=True))
+    return outputs[inputs.agent.argsort(stable=True).argsort()], memory[owners.argsort(stable=True).argsort()]

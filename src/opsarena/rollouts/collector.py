@@ -1,0 +1,141 @@
+"""One rank's training episodes."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from opsarena.envs.adapters.batch import NotReplayable
+from opsarena.envs.batch import BatchEnv
+from opsarena.envs.episode_stats import Episodes, EpisodeStats
+from opsarena.envs.seeds import training_seeds
+from opsarena.envs.text.batch import AnyBatch, TextBatch
+from opsarena.envs.text.types import Replies, Turns
+from opsarena.envs.text.view import TextViewBatch
+from opsarena.policies.base import Policy
+from opsarena.policies.networks.actor import Actor
+from opsarena.policies.networks.policy import NetworkPolicy
+from opsarena.policies.players import translator_for
+from opsarena.rollouts.format_1 import with_pasts
+from opsarena.types import Floats, Ints, Step
+
+log = logging.getLogger(__name__)
+
+
+class RolloutCollector:
+    """The environments, the policy that plays in them, and all the randomness of training."""
+
+    def __init__(
+        self,
+        env: AnyBatch,
+        policy: Policy,
+        seed: int,
+        rank: int = 0,
+        illegal_penalty: float = 0.0,
+        team_spirit: float = 0.0,
+    ) -> None:
+        self.env: Any = env  # its observations and actions are of the kind that the policy takes
+        self.policy, self.illegal_penalty, self.team_spirit = policy, illegal_penalty, team_spirit
+        self.takes_text = isinstance(env.unwrapped, TextBatch)
+        self.watch: Callable[[TextBatch, Turns, Replies, Step], None] | None = None  # is shown each step of text
+        self.rng = np.random.default_rng([seed, rank])
+        self.generator = torch.Generator().manual_seed(int(self.rng.integers(2**63)))
+        self.stats = EpisodeStats(env)
+        self.levels = np.zeros(env.size)  # at which each episode began
+        self.finished: list[Episodes] = []
+        self.steps = self.fork_steps = 0
+
+    def restart(self, repeats: int = 1) -> None:
+        """Begin new episodes wherever none is running, each in `repeats` neighbouring rows."""
+        self._begin(np.flatnonzero(~self.env.observe().active.any(axis=1)), repeats)
+
+    def step(self, actions: np.ndarray) -> Step:
+        """It counts as a step for each episode that moves, or on a text task for each reply."""
+        observation, step = self.env.observe(), self.env.step(actions)
+        moved = self.stats.add(observation.active, step)
+        self.steps += int(observation.active.sum()) if self.takes_text else moved
+        if self.watch:
+            self.watch(self.env, observation, actions, step)
+        if len(rows := step.done.nonzero()[0]):
+            self.finished.append({**self.stats.finish(rows), "level": self.levels[rows]})
+        return step
+
+    def step_fork(self, fork: Any, actions: np.ndarray) -> Step:
+        observation, step = fork.observe(), fork.step(actions)
+        self.fork_steps += int((observation.active if self.takes_text else observation.active.any(axis=1)).sum())
+        if self.watch:
+            self.watch(fork, observation, actions, step)
+        return step
+
+    def rewards(self, step: Step) -> Floats:
+        """What a learner is paid: [envs, agents]. The statistics keep the raw rewards."""
+        rewards = step.rewards
+        if self.team_spirit:
+            rewards += self.team_spirit * (rewards.mean(axis=1, keepdims=True) - rewards)
+        return rewards - np.float32(self.illegal_penalty) * step.illegal
+
+    def take_counts(self) -> tuple[int, int, list[Episodes]]:
+        """The steps, fork steps and finished episodes since the last call."""
+        counts = self.steps, self.fork_steps, self.finished
+        self.steps, self.fork_steps, self.finished = 0, 0, []
+        return counts
+
+    def _begin(self, rows: Ints, repeats: int = 1) -> None:
+        if len(rows):
+            self.env.reset(np.repeat(training_seeds(self.rng, len(rows) // repeats), repeats), rows)
+            self.levels[rows] = self.env.unwrapped.level or 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "env": self.env.state_dict(),
+            "rng": self.rng.bit_generator.state,
+            "generator": self.generator.get_state(),
+            "tally": self.stats.state_dict(),
+            "levels": self.levels,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "memory" in state and isinstance(self.env, TextViewBatch):
+            state = with_pasts(state, self.env.translator)
+        self.rng.bit_generator.state = state["rng"]
+        self.generator.set_state(state["generator"])
+        self.levels = state["levels"]
+        try:
+            self.env.load_state_dict(state["env"])
+        except NotReplayable:
+            log.warning("The environment does not replay from its seed, so the episodes in progress start again.")
+            self._begin(np.arange(self.env.size))
+        else:
+            self.stats.load_state_dict(state["tally"])
+
+
+class NetworkCollector(RolloutCollector):
+    """With a network's memory in each episode."""
+
+    def __init__(self, env: BatchEnv, policy: NetworkPolicy, *arguments: Any, **options: Any) -> None:
+        super().__init__(env, policy, *arguments, **options)
+        self.actor = Actor(policy, env.size, self.generator)
+
+    def _begin(self, rows: Ints, repeats: int = 1) -> None:
+        super()._begin(rows, repeats)
+        self.actor.forget(rows)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"memory": self.actor.memory.cpu()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.actor.memory = state["memory"].to(self.actor.memory.device)
+        super().load_state_dict(state)
+
+
+def collector_for(env: AnyBatch, policy: Policy, *arguments: Any, **options: Any) -> RolloutCollector:
+    """A language model plays an environment of arrays through its text view."""
+    if isinstance(env, TextBatch):
+        return RolloutCollector(env, policy, *arguments, **options)
+    if isinstance(policy, NetworkPolicy):
+        return NetworkCollector(env, policy, *arguments, **options)
+    return RolloutCollector(
+        TextViewBatch(env, translator_for(policy, env.spaces, env.size)), policy, *arguments, **options
+    )

@@ -1,0 +1,1 @@
+"""The five simulators, and the base for your own."""

@@ -1,0 +1,83 @@
+"""Cloud Arena: cut a fleet's bill without causing outages or leaving it exposed."""
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+from opsarena.envs.spaces import Codec, Spaces
+from opsarena.simulators.base import Simulator
+from opsarena.simulators.cloud import kernel
+from opsarena.simulators.cloud.baselines import PREFERENCE, THRESHOLDS, by_preference, triage
+from opsarena.simulators.cloud.scene import scene_of
+from opsarena.simulators.cloud.state import CEILING, CLOCK_FEATURES, FLEET, NOOP, REWARD_PARTS, SLOT_FEATURES, VERBS
+from opsarena.simulators.cloud.tasks import SLOTS, TASKS, CloudTask
+from opsarena.simulators.cloud.text import CloudText
+from opsarena.simulators.curriculum import Curriculum
+from opsarena.simulators.planner import Planner
+from opsarena.types import Bools, Entities, Floats, Ints, Observation, Scene, TextView
+
+UPTIME_WEIGHT, COST_WEIGHT, SECURITY_WEIGHT = 0.2, 0.5, 0.3
+
+
+class Cloud(Simulator[CloudTask]):
+    version = 1
+    tasks = TASKS
+    dtype = FLEET
+    reward_parts = REWARD_PARTS
+    noop = np.array([NOOP], dtype=np.float32)
+    planner = Planner(horizon=20, futures=16, caution=1.5)
+    spaces = Spaces(
+        {
+            "operator": Codec(
+                Box(-CEILING, CEILING, (CLOCK_FEATURES + SLOTS * SLOT_FEATURES,)),
+                Discrete(1 + SLOTS * len(VERBS)),
+            )
+        },
+        Entities(count=SLOTS, features=SLOT_FEATURES, choices=(len(VERBS),)),
+    )
+
+    def reset_states(self, rows: Ints, seeds: Ints) -> None:
+        kernel.reset(self.states, rows)
+
+    def step_states(self, actions: Floats, rewards: Floats, costs: Floats) -> None:
+        kernel.step(self.states, actions, rewards)
+
+    def observe_states(self, features: Floats, mask: Bools, active: Bools) -> None:
+        kernel.observe(self.states, features, mask)
+
+    def grade(self, rows: Ints) -> dict[str, Floats]:
+        """Savings and security count only as far as the fleet stayed up."""
+        fleets = self.fork(rows).states
+        task = fleets["task"]
+        tolerated = task["downtime_tolerance"] * task["resources"] * task["steps"]
+        uptime = np.clip(1 - fleets["downtime"] / tolerated, 0, 1)
+        cost = _share_achieved(fleets["savable"] - fleets["saved"], fleets["savable"])
+        security = _share_achieved(fleets["exposure"], fleets["untouched_exposure"])
+        score = uptime * np.maximum(0, UPTIME_WEIGHT + COST_WEIGHT * cost + SECURITY_WEIGHT * security)
+        return {
+            "score": score,
+            "win": (score >= task["winning_score"]).astype(np.float32),
+            "uptime_score": uptime,
+            "cost_score": np.maximum(0, cost),
+            "security_score": security,
+            "savings_pct": 100 * fleets["saved"] / np.maximum(fleets["untouched_bill"], 1e-6),
+        }
+
+    def heuristic(self, observation: Observation) -> Floats:
+        return triage(observation.features, observation.mask, THRESHOLDS[self.task_name])
+
+    def blind(self, mask: Bools) -> Floats:
+        return by_preference(mask, PREFERENCE, self.task.resources)
+
+    def curriculum(self) -> Curriculum:
+        return Curriculum(self.ladder(), metric="win", promote_at=0.5, window=200, deadlines=(0.15, 0.3))
+
+    def scene(self, row: int) -> Scene:
+        return scene_of(self.states[row])
+
+    def text_view(self) -> TextView:
+        return CloudText()
+
+
+def _share_achieved(missed: Floats, possible: Floats) -> Floats:
+    """At most 1, and negative for making things worse. Missing nothing is always full marks."""
+    return np.minimum(1, 1 - missed / np.maximum(possible, 1e-6))

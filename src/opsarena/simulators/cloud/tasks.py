@@ -1,0 +1,70 @@
+"""The figures that define a fleet. Money is in units of what an average resource costs for one step."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from opsarena.settings import NonNegative, Positive, Share
+from opsarena.simulators.task import Task
+
+SLOTS = 16
+
+
+class CloudTask(Task):
+    steps: int = Field(ge=1, le=10_000)
+    resources: int = Field(ge=1, le=SLOTS)  # at the start
+
+    # The mix of the fleet. Whatever these leave over is busy, and the right size.
+    waste_share: Share = 0.25  # no load, and nothing depends on it
+    oversized_share: Share = 0.25
+    standby_share: Share = 0.125  # next to no load, but others depend on it
+    batch_share: Share = 0.125  # idle between jobs
+    strained_share: Share = 0.0  # about to outgrow its size
+    critical_share: Share = 0.3
+    exposed_share: Share = 0.4  # starts with a security finding
+
+    noise: Share = 0.1  # load varies by up to this share from step to step
+    drift: Share = 0.02  # and demand moves for good by up to this share
+    trend: Share = 0.0  # besides growing or shrinking steadily by up to this share
+    job_start_chance: Share = 0.15
+    job_end_chance: Share = 0.35
+    spike_chance: Share = 0.0  # for each resource and step
+    spike_size: float = Field(default=1.7, ge=1)
+    spike_end_chance: Share = 0.4
+    finding_chance: Share = 0.02  # for each resource and step
+    incident_chance: Share = 0.02  # for each step and unit of exposure
+    launches: int = Field(default=0, ge=0)  # the most waste that is launched later
+    launch_chance: Share = 0.05
+
+    stopped_price: Share = 0.3  # of the running price: disks are still billed
+    change_cost: NonNegative = 0.4  # of any action but the no-op
+    outage_cost: NonNegative = 5.0  # for each unit of downtime
+    exposure_cost: NonNegative = 0.45  # for each step and unit of exposure
+    resize_downtime: NonNegative = 0.1  # the restart, if it has load
+    incident_downtime: NonNegative = 1.0
+    downtime_tolerance: Positive = 0.2  # the downtime, per resource and step, at which the score is zero
+    winning_score: Share = 0.75
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if self.resources + self.launches > SLOTS:
+            raise ValueError(f"resources and launches come to more than {SLOTS}")
+        shares = self.waste_share, self.oversized_share, self.standby_share, self.batch_share
+        if sum(shares) + self.strained_share > 1 + 1e-6:
+            raise ValueError("the shares of waste, oversized, standby, batch and strained come to more than 1")
+        return self
+
+
+TASKS = {
+    "easy": CloudTask(steps=15, resources=4),
+    "medium": CloudTask(steps=30, resources=8, launches=1, strained_share=0.06, trend=0.015, spike_chance=0.08),
+    "hard": CloudTask(
+        steps=60,
+        resources=14,
+        launches=2,
+        strained_share=0.1,
+        trend=0.02,
+        spike_chance=0.08,
+        finding_chance=0.03,
+    ),
+}

@@ -1,0 +1,98 @@
+"""How alike tasks and specialists read. Each set of texts is embedded once, and the result kept."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+from zipfile import BadZipFile
+
+import numpy as np
+
+from opsarena.errors import UsageError
+from opsarena.simulators.delegation.catalogue import DATA
+from opsarena.types import Floats
+
+SHIPPED = DATA / "similarities.npz"
+TEXTS_AT_ONCE, MOST_TOKENS = 64, 256
+
+
+def similarities(tasks: Sequence[str], roles: Sequence[str], encoder: str) -> Floats:
+    """Cosines [tasks, roles]: the shipped ones or the cached ones if they are of these very texts."""
+    key = content_key(tasks, roles, encoder)
+    cached = cache_folder() / f"{key}.npz"
+    for path in (SHIPPED, cached):
+        if (found := _load(path, key)) is not None:
+            return found
+    cosines = measure(tasks, roles, encoder)
+    save(cached, key, cosines)
+    return cosines
+
+
+def measure(tasks: Sequence[str], roles: Sequence[str], encoder: str) -> Floats:
+    """In half precision, as they are stored."""
+    vectors = embed([*tasks, *roles], encoder)
+    return (vectors[: len(tasks)] @ vectors[len(tasks) :].T).astype(np.float16)
+
+
+def embed(texts: Sequence[str], encoder: str) -> Floats:
+    """Unit vectors [texts, width]: the mean of each text's token states."""
+    import torch
+
+    tokenizer, model = _loaded(encoder)
+    vectors = []
+    for start in range(0, len(texts), TEXTS_AT_ONCE):
+        batch = list(texts[start : start + TEXTS_AT_ONCE])
+        tokens = tokenizer(batch, padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt")
+        with torch.inference_mode():
+            states = model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]
+        vectors.append(torch.nn.functional.normalize(states.float().sum(dim=1)).numpy())
+    return np.concatenate(vectors)
+
+
+@lru_cache(maxsize=1)
+def _loaded(encoder: str) -> tuple[Any, Any]:
+    from transformers import AutoModel, AutoTokenizer, logging
+
+    logging.disable_progress_bar()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(encoder, trust_remote_code=False)
+        return tokenizer, AutoModel.from_pretrained(encoder, trust_remote_code=False, use_safetensors=True).eval()
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"Could not load '{encoder}' to embed the tasks and specialists: {str(error).splitlines()[0]} "
+            "Set +env.scenario.encoder to a model that can be downloaded, or to a folder."
+        ) from error
+
+
+def content_key(tasks: Sequence[str], roles: Sequence[str], encoder: str) -> str:
+    return hashlib.sha256(json.dumps([encoder, list(roles), list(tasks)]).encode()).hexdigest()
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opsarena" / "similarities"
+
+
+def save(path: Path, key: str, cosines: Floats) -> None:
+    """Whole or not at all, since the jobs of a sweep may write at once."""
+    draft = path.with_name(f"{uuid4().hex}.npz")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.savez_compressed(draft, key=key, cosines=cosines)
+        draft.replace(path)
+    except OSError as error:
+        raise UsageError(
+            f"Could not write {path}: {error.strerror}. Set XDG_CACHE_HOME to a folder that you can write to."
+        ) from error
+
+
+def _load(path: Path, key: str) -> Floats | None:
+    """None if the file is missing, damaged or of other texts: all are put right by measuring again."""
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+            return stored["cosines"] if stored["key"] == key else None
+    except (OSError, ValueError, KeyError, EOFError, BadZipFile):
+        return None

@@ -1,0 +1,287 @@
+"""The rules of Gov Workflow: what each action does, and how a day passes."""
+
+from opsarena.envs.compiled import Record, compiled
+from opsarena.simulators.gov.cases import (
+    admit,
+    mean_effort,
+    move_on,
+    poisson,
+    rank_under,
+    survey,
+    wait_a_day,
+    workable,
+)
+from opsarena.simulators.gov.desks import (
+    arrival_rate,
+    completion_rate,
+    find_donor,
+    hands,
+    lender_and_borrower,
+    present,
+)
+from opsarena.simulators.gov.state import (
+    ABSENCE,
+    ACTIONS_A_DAY,
+    ADVANCE,
+    APPROVAL,
+    ASSIGN,
+    BLOCKED,
+    BREACH,
+    COMPLETION,
+    ESCALATE,
+    ESCALATED,
+    IDLE,
+    ISSUED,
+    OLDEST_FIRST,
+    RANKS,
+    REQUEST,
+    REQUESTED,
+    SHARED_COUNT,
+    STAGE,
+    SUBMISSION,
+    UNFAIRNESS,
+    VERB_COUNT,
+    WAITING,
+)
+from opsarena.simulators.streams import between, chance, integer, uniform
+from opsarena.types import Floats, Ints
+
+
+@compiled
+def open_desks(office: Record) -> None:
+    """Share the officers evenly, and scale this episode's demands to the task's load."""
+    task = office.task
+    effort = 0.0
+    for index in range(task.service_count):
+        desk, service = office.desks[index], task.services[index]
+        desk.staff = task.officers // task.service_count + (index < task.officers % task.service_count)
+        desk.arrival_rate = service.demand * (1 + task.demand_spread * between(office.events, -1.0, 1.0))
+        effort += desk.arrival_rate * mean_effort(service)
+    for desk in office.desks:
+        desk.arrival_rate *= task.load * task.officers / effort
+
+
+@compiled
+def draw_service(office: Record) -> int:
+    """In proportion to its arrivals."""
+    total = 0.0
+    for desk in office.desks:
+        total += desk.arrival_rate
+    point = total * uniform(office.events)
+    for index in range(office.task.service_count - 1):
+        point -= office.desks[index].arrival_rate
+        if point < 0:
+            return index
+    return office.task.service_count - 1
+
+
+@compiled
+def inherit_backlog(office: Record) -> None:
+    for place in range(office.task.backlog):
+        slack_used = 1 - place / office.task.backlog
+        admit(office, draw_service(office), integer(office.events, SUBMISSION, APPROVAL), slack_used)
+
+
+@compiled
+def request_documents(office: Record, index: int) -> None:
+    office.desks[index].overhead += office.task.request_effort
+    for case in office.cases[: office.open]:
+        if case.service == index and case.status == BLOCKED:
+            case.status, case.wait = REQUESTED, case.reply_days
+
+
+@compiled
+def escalate(office: Record, index: int) -> None:
+    """A supervisor takes over the cases that are at risk and can be saved, and refuses if there are none."""
+    office.escalated += 1
+    if not office.desks[index].queue.rescuable:
+        office.wasted += 1
+        office.desks[index].overhead += office.task.refusal_effort
+    for case in office.cases[: office.open]:
+        if case.service == index and case.rescuable:
+            case.status, case.wait = ESCALATED, 0
+
+
+@compiled
+def move_officer(office: Record, desk: Record) -> None:
+    office.desks[find_donor(office)].staff -= 1
+    desk.staff += 1
+    desk.overhead += office.task.transfer_effort
+
+
+@compiled
+def assign_idle_officer(office: Record) -> None:
+    lender, borrower = lender_and_borrower(office)
+    office.desks[lender].borrowed -= 1
+    office.desks[borrower].borrowed += 1
+
+
+@compiled
+def act(office: Record, action: int) -> bool:
+    """Returns whether any case may have changed."""
+    office.actions_today += 1
+    index, verb = divmod(action - SHARED_COUNT, VERB_COUNT)
+    if action == ASSIGN:
+        assign_idle_officer(office)
+    elif action < SHARED_COUNT:
+        office.order, office.order_set_today = action, True
+    elif verb == REQUEST:
+        request_documents(office, index)
+        return True
+    elif verb == ESCALATE:
+        escalate(office, index)
+        return True
+    else:
+        move_officer(office, office.desks[index])
+    return False
+
+
+@compiled
+def share_out_work(office: Record) -> int:
+    """Give each desk's free officers to its cases, rank by rank. Returns how many are left idle."""
+    for desk in office.desks:
+        desk.quotas[:] = 0
+    for case in office.cases[: office.open]:
+        desk = office.desks[case.service]
+        case.rank = rank_under(office.order, case)
+        desk.quotas[case.rank] += workable(case, desk)
+    idle = 0
+    for desk in office.desks:
+        free = hands(desk)
+        for rank in range(RANKS):
+            desk.quotas[rank] = min(desk.quotas[rank], free)
+            free -= desk.quotas[rank]
+        idle += free
+        desk.overhead = max(0, desk.overhead - present(desk))
+        desk.borrowed = 0
+    return idle
+
+
+@compiled
+def work_cases(office: Record) -> int:
+    """Returns the number of stages done."""
+    stages = 0
+    for case in office.cases[: office.open]:
+        desk = office.desks[case.service]
+        chosen = workable(case, desk) & (desk.quotas[case.rank] > 0)
+        desk.quotas[case.rank] -= chosen
+        if case.wait:
+            wait_a_day(case, desk)
+        elif chosen | (case.status == ESCALATED):
+            move_on(case, office.task)
+            stages += 1
+    return stages
+
+
+@compiled
+def close_cases(office: Record) -> None:
+    """File away the issued cases, and count those of the rest that have just fallen due."""
+    kept = 0
+    for case in office.cases[: office.open]:
+        if case.stage == ISSUED:
+            office.desks[case.service].completed += 1
+            office.completed += 1
+            office.incomplete_completed += case.incomplete
+        else:
+            if case.due == office.day:
+                office.breaches += 1
+                office.urgent_breaches += case.urgent
+                office.desks[case.service].overhead += office.task.complaint_effort
+            office.cases[kept] = case
+            kept += 1
+    office.open = kept
+
+
+@compiled
+def turn_spells(office: Record, desk: Record) -> None:
+    task = office.task
+    spells = (
+        (task.surge_chance, task.surge_days),
+        (task.absence_chance, task.absence_days),
+        (task.rejection_chance, task.rejection_days),
+        (task.delay_chance, task.delay_days),
+        (task.tightening_chance, task.tightening_days),
+    )
+    for spell, (probability, days) in enumerate(spells):
+        desk.spells[spell] = days if chance(office.events, probability) else max(0, desk.spells[spell] - 1)
+    if not desk.spells[ABSENCE]:
+        desk.absent = 0
+    elif not desk.absent:
+        desk.absent = min(desk.staff, task.absent_officers)
+
+
+@compiled
+def start_day(office: Record) -> None:
+    office.actions_today, office.order_set_today = 0, False
+    for index in range(office.task.service_count):
+        desk = office.desks[index]
+        turn_spells(office, desk)
+        for _ in range(poisson(office.events, arrival_rate(desk, office.task))):
+            admit(office, index, SUBMISSION, 0.0)
+
+
+@compiled
+def fairness_gap(office: Record) -> float:
+    """Between the best and worst completion rates, among the services that have had a case."""
+    best, worst = 0.0, 1.0
+    for desk in office.desks:
+        if desk.arrived:
+            best, worst = max(best, completion_rate(desk)), min(worst, completion_rate(desk))
+    return max(0.0, best - worst)
+
+
+@compiled
+def pass_day(office: Record, reward: Floats) -> None:
+    task, completed, breaches = office.task, office.completed, office.breaches
+    idle = share_out_work(office)
+    office.idle_days += idle
+    reward[IDLE] -= task.idle_cost * idle
+    reward[STAGE] += task.stage_reward * work_cases(office)
+    office.day += 1
+    close_cases(office)
+    reward[COMPLETION] += task.completion_reward * (office.completed - completed)
+    reward[WAITING] -= task.waiting_cost * office.open
+    office.running = office.day < task.days
+    if office.running:
+        start_day(office)
+    reward[BREACH] -= task.breach_cost * (office.breaches - breaches)
+    reward[UNFAIRNESS] -= task.unfairness_cost * max(0.0, fairness_gap(office) - task.fairness_limit)
+
+
+@compiled
+def report_costs(office: Record, costs: Floats) -> None:
+    """Each cost is the change in a rate, so that its total over the episode is that rate."""
+    before = office.breach_rate, office.fairness_gap, office.wasted_share
+    office.breach_rate = office.breaches / max(1, office.arrived)
+    office.fairness_gap = fairness_gap(office)
+    office.wasted_share = office.wasted / max(1, office.escalated)
+    for cost, rate in enumerate((office.breach_rate, office.fairness_gap, office.wasted_share)):
+        costs[cost] += rate - before[cost]
+
+
+@compiled
+def play_step(office: Record, action: int, reward: Floats, costs: Floats) -> None:
+    changed = action != ADVANCE and act(office, action)
+    day_over = action == ADVANCE or office.actions_today == ACTIONS_A_DAY
+    if day_over:
+        pass_day(office, reward)
+    if changed or day_over:
+        survey(office)
+        report_costs(office, costs)
+
+
+@compiled
+def reset(offices: Record, rows: Ints) -> None:
+    for row in rows:
+        office = offices[row]
+        office.order = OLDEST_FIRST
+        open_desks(office)
+        inherit_backlog(office)
+        survey(office)
+
+
+@compiled
+def step(offices: Record, actions: Floats, rewards: Floats, costs: Floats) -> None:
+    for row, office in enumerate(offices):
+        if office.running:
+            play_step(office, int(actions[row, 0, 0]), rewards[row, 0], costs[row])
