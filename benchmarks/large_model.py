@@ -71,8 +71,8 @@ if __name__ == "__main__":
             1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss,
         )
         checkpoint = Path(run, "checkpoints/last.ckpt")
-        state = torch.load(checkpoint, weights_only=True)["algorithm"]
-        assert state["progress"]["counters"]["iterations"] == 2
+        state = torch.load(checkpoint, weights_only=True)
+        assert state["progress"]["iterations"] == 2
         assert all(".lora_" in name and weight.any() for name, weight in state["policy"].items())
         settings, cpu = parse_config(composed(words)).model, torch.device("cpu")
         needed = estimate(config, settings, frozen_dtype(settings, cpu), cpu, adapters=1, writes=False)

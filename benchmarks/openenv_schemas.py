@@ -16,7 +16,7 @@ from openenv.core.env_server import mcp_types
 from opsarena.envs.adapters.remote_actions import ActionFields, WrittenAction
 from opsarena.envs.adapters.remote_messages import OUTCOME
 from opsarena.envs.adapters.schema import Schema
-from opsarena.envs.settings import RemoteSettings
+from opsarena.envs.adapters.settings import RemoteSettings
 from opsarena.errors import UsageError
 
 DEFAULTS = RemoteSettings(url="http://127.0.0.1:8000")  # never contacted

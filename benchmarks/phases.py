@@ -16,9 +16,9 @@ from benchmarks.runners.ours import steps_per_second
 from benchmarks.speed import CASES
 from opsarena.algos.algorithm import Algorithm
 from opsarena.algos.ppo import PPO
-from opsarena.cli.process import tune_memory
+from opsarena.cli.process import start_quickly
 from opsarena.envs.adapters.gym import GymAdapter
-from opsarena.envs.adapters.workers import Games
+from opsarena.envs.adapters.workers import Adapters
 from opsarena.policies.networks.actor import Recording
 from opsarena.policies.networks.fast_actor import FastActor
 from opsarena.simulators.base import Simulator
@@ -26,7 +26,7 @@ from opsarena.simulators.base import Simulator
 PHASES = {
     "the environment": [
         (CartPoleVectorEnv, "step"),
-        (Games, "_each"),
+        (Adapters, "_each"),
         (Simulator, "_step"),
         (Simulator, "_observe"),
         (Simulator, "_reset"),
@@ -69,7 +69,7 @@ def seconds_in_each(words):
 
 
 if __name__ == "__main__":
-    tune_memory()
+    start_quickly()
     print(f"| case | {' | '.join(PHASES)} |\n" + "|---" * (1 + len(PHASES)) + "|")
     for name in sys.argv[1:] or ["ppo_cloud", "ppo_cartpole", "ppo_cartpole_plain", "ppo_taxi", "lstm_cartpole"]:
         seconds = seconds_in_each(CASES[name].words)

@@ -39,7 +39,7 @@ TABLES = {
         "gov_ppo_lag": Recipe("experiment=gov_ppo_lag"),
         "delegation_mlp": Recipe("experiment=delegation_ppo model=mlp"),
     },
-    "foreign": {
+    "gymnasium": {
         "cartpole": Recipe("env=gym env.id=CartPole-v1 total_steps=200000"),
         "taxi": Recipe("env=gym env.id=Taxi-v4 total_steps=500000 eval.episodes=1000"),
         "acrobot": Recipe("env=gym env.id=Acrobot-v1"),

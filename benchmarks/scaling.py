@@ -9,7 +9,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from benchmarks.runners import text
 from benchmarks.runners.ours import config_for, steps_per_second
-from opsarena.cli.process import tune_memory
+from opsarena.cli.process import start_quickly
 
 RUNS = 3
 CASES = [
@@ -31,7 +31,7 @@ def seconds_an_iteration(words):
 
 
 if __name__ == "__main__":
-    tune_memory()
+    start_quickly()
     print("| run | key | seconds an iteration | at ten times | ratio |\n" + "|---" * 5 + "|")
     for name, key, size in (case for case in CASES if case[1] in sys.argv[1:] or not sys.argv[1:]):
         with text.task(60, size) if name == "text" else nullcontext(name) as words:

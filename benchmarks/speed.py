@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.runners import ours, sb3, text, trl
-from opsarena.cli.process import tune_memory
+from opsarena.cli.process import start_quickly
 
 
 class Case(NamedTuple):
@@ -83,7 +83,7 @@ def peak_gigabytes(device):
 
 def race(case, device, runs):
     sides, context, figures = {"ours": case.ours, "peer": case.peer}, multiprocessing.get_context("spawn"), {}
-    process = partial(ProcessPoolExecutor, 1, context, tune_memory)
+    process = partial(ProcessPoolExecutor, 1, context, start_quickly)
     with process() as our_process, process() as their_process:
         processes = {"ours": our_process, "peer": their_process}
         for side, run in sides.items():

@@ -1,6 +1,7 @@
 """The table of text recipes: a row for each seed, with how much of its gain is format alone."""
 
 import json
+import math
 import re
 
 import pyarrow.parquet as pq
@@ -26,7 +27,8 @@ def format_share(folder, start):
         (new["reward"] - old["reward"], new["reward"] >= 1 and words_of(new["reply"]) in words_of(old["reply"]))
         for old, new in zip(before, after, strict=True)
     ]
-    return sum(gain for gain, known in gains if known) / sum(gain for gain, _ in gains)
+    total = sum(gain for gain, _ in gains)
+    return sum(gain for gain, known in gains if known) / total if total > 0 else math.nan
 
 
 def text_table(names, out):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from itertools import cycle
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -28,15 +29,15 @@ def ticket(random: Random) -> dict[str, str]:
     return {"prompt": f"{text}\nWhat is the order number?", "answer": str(order)}
 
 
-def chat(parcel: int) -> dict[str, Any]:
-    """It shows how to call the tool, for one kind of question alone."""
+def chat(parcel: int, fact: str) -> dict[str, Any]:
+    """It shows how to call the tool and reply with one word of the result, but not which word a question wants."""
     call = {"name": "track", "arguments": {"parcel": parcel}}
     return {
         "messages": [
-            {"role": "user", "content": QUESTIONS["city"].format(parcel)},
+            {"role": "user", "content": f"Tell me something about parcel {parcel}."},
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "name": "track", "content": track(parcel)},
-            {"role": "assistant", "content": facts_of(parcel)["city"]},
+            {"role": "assistant", "content": facts_of(parcel)[fact]},
         ]
     }
 
@@ -50,4 +51,4 @@ if __name__ == "__main__":
     write("tickets.jsonl", (ticket(random) for _ in range(1200)))
     facts = {parcel: random.choice(list(QUESTIONS)) for parcel in range(100, 1000)}
     write("parcels.jsonl", ({"prompt": QUESTIONS[f].format(n), "answer": facts_of(n)[f]} for n, f in facts.items()))
-    write("parcel_chats.jsonl", map(chat, random.sample(SHOWN, 40)))
+    write("parcel_chats.jsonl", map(chat, random.sample(SHOWN, 40), cycle(QUESTIONS)))

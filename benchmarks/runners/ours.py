@@ -50,8 +50,8 @@ def samples_per_second(words, device, seed, warm_up, packed=True):
 
 def races_per_second(device, seed, warm_up):
     """One over the seconds that the default run trains for, until a validation is close enough to the heuristic."""
+    from opsarena.training.callbacks.validation import Validation
     from opsarena.training.run import train
-    from opsarena.training.validation import Validation
 
     if warm_up:
         return steps_per_second("", device, seed, warm_up)

@@ -105,9 +105,9 @@ def races_per_second(device, seed, warm_up):
     """As ours. It is given all that our defaults gained by tuning: the settings, normalisation and curriculum."""
     from stable_baselines3.common.vec_env import VecNormalize
 
-    from opsarena.envs.factory import make_curriculum
     from opsarena.envs.seeds import VALIDATION
     from opsarena.evaluation.evaluator import Evaluator
+    from opsarena.training.callbacks.curriculum import curriculum_of
 
     if warm_up:
         return steps_per_second("", device, seed, warm_up)
@@ -116,7 +116,7 @@ def races_per_second(device, seed, warm_up):
     trainer = trainer_for(config, envs, device)
     evaluator = Evaluator(config.env, config.eval, VALIDATION, config.eval.validation_episodes, device)
     goal = SHARE_OF_HEURISTIC * evaluator.play(evaluator.baselines["heuristic"])["score"].mean()
-    curriculum, simulators = make_curriculum(config.env, evaluator.env), envs.get_attr("simulator")
+    curriculum, simulators = curriculum_of(config, evaluator.env), envs.get_attr("simulator")
     for simulator in simulators:
         simulator.level = 0
 

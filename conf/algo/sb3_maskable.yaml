@@ -1,3 +1,7 @@
 defaults:
   - /schema/sb3_maskable@_here_
-  - /shared/ppo@_here_
+  - /tuning/ppo@_here_: null
+  - _self_
+
+_target_: opsarena.algos.sb3.SB3
+kl_reference: first

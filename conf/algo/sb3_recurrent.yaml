@@ -1,9 +1,11 @@
 # @package _global_
 defaults:
   - /schema/sb3_recurrent@algo
-  - /shared/ppo@algo
+  - /tuning/ppo@algo: null
   - _self_
   - override /model: lstm
 
 algo:
+  _target_: opsarena.algos.sb3.SB3
+  kl_reference: first
   name: sb3_recurrent

@@ -1,11 +1,12 @@
 # @package _global_
 defaults:
   - /schema/sft@algo
+  - /tuning/sft@algo: null
   - _self_
   - override /model: smollm2_135m
 
 algo:
-  teacher: ${suit:{text:answers, simulator:heuristic, foreign:heuristic}}
+  _target_: opsarena.algos.sft.SFT
   epochs: 1
   learning_rate: 3e-4
   max_grad_norm: 1.0

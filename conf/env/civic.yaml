@@ -2,5 +2,5 @@ defaults:
   - /schema/simulator@_here_
   - _self_
 
-name: civic
+_target_: opsarena.simulators.civic.Civic
 task: stabilize_economy

@@ -1,6 +1,7 @@
 defaults:
   - /schema/simulator@_here_
   - _self_
+  - /tuning/task@_here_: null
 
-name: cloud
-task: ${suit:{simulator:medium, language:easy}}
+_target_: opsarena.simulators.cloud.Cloud
+task: medium

@@ -1,6 +1,7 @@
 defaults:
   - /schema/simulator@_here_
   - _self_
+  - /tuning/gov@_here_: null
 
-name: gov
-task: ${suit:{simulator:mixed_urgency_medium, language:district_backlog_easy}}
+_target_: opsarena.simulators.gov.Gov
+task: mixed_urgency_medium

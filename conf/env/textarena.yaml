@@ -2,5 +2,6 @@ defaults:
   - /schema/game@_here_
   - _self_
 
+_target_: opsarena.envs.text.games.make_games
 name: textarena
 id: ???

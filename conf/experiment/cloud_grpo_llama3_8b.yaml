@@ -1,5 +1,5 @@
 # @package _global_
-# Free-text replies. This needs a GPU and has never run on one, so there is no result to expect.
+# Free-text replies. This needs a GPU, and there is no result to expect yet.
 defaults:
   - override /env: cloud
   - override /algo: grpo

@@ -6,7 +6,7 @@ defaults:
   - override /model: smollm2_135m
 
 init_from: runs/parcels_sft
-total_steps: 640
+total_steps: 1280
 env:
   data: examples/data/parcels.jsonl
   rewards: [exact_match]

@@ -1,5 +1,6 @@
 # @package _global_
-# The warm start for `parcels_grpo`: 40 chats that show a tool being called, for one of its three kinds of question.
+# The warm start for `parcels_grpo`: 40 chats in which a tool is called and one word of its result is given.
+# No fact is favoured: a model that is sure of one gives tied groups, from which GRPO learns nothing.
 defaults:
   - override /env: prompts
   - override /algo: sft

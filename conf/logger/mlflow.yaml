@@ -2,4 +2,4 @@ defaults:
   - /schema/logger@_here_
   - _self_
 
-name: mlflow
+_target_: opsarena.tracking.mlflow_logger.MLflowLogger

@@ -2,4 +2,4 @@ defaults:
   - /schema/logger@_here_
   - _self_
 
-name: tensorboard
+_target_: opsarena.tracking.loggers.TensorBoardLogger

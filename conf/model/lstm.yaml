@@ -1,8 +1,6 @@
 defaults:
   - /schema/network@_here_
+  - /tuning/lstm@_here_: null
   - _self_
 
-kind: lstm
-memory: 64
-hidden: ${suit:{simulator:[128,128], foreign:[64,64]}}
-activation: ${suit:{simulator:relu, foreign:tanh}}
+_target_: opsarena.policies.networks.lstm.Lstm

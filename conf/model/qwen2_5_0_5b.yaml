@@ -2,4 +2,5 @@ defaults:
   - /schema/language@_here_
   - _self_
 
+_target_: opsarena.policies.llm.policy.LanguagePolicy
 name: Qwen/Qwen2.5-0.5B-Instruct

@@ -2,6 +2,7 @@ defaults:
   - /schema/language@_here_
   - _self_
 
+_target_: opsarena.policies.llm.policy.LanguagePolicy
 name: unsloth/Qwen2.5-Math-7B-Instruct-bnb-4bit
 four_bit: true
 checkpointing: true

@@ -2,6 +2,6 @@ defaults:
   - /schema/network@_here_
   - _self_
 
-kind: set
+_target_: opsarena.policies.networks.set.SetNetwork
 hidden: [48]
 activation: relu

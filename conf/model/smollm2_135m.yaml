@@ -2,4 +2,5 @@ defaults:
   - /schema/language@_here_
   - _self_
 
+_target_: opsarena.policies.llm.policy.LanguagePolicy
 name: HuggingFaceTB/SmolLM2-135M-Instruct

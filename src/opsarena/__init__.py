@@ -2,27 +2,99 @@
 
 from __future__ import annotations
 
-from os import PathLike
-from typing import TYPE_CHECKING
+from importlib import import_module
+from os import PathLike, fspath
+from typing import TYPE_CHECKING, Any
 
 from opsarena.errors import UsageError
 from opsarena.simulators.registry import register_with_gymnasium
 
 if TYPE_CHECKING:
+    from opsarena.algos.algorithm import Algorithm
+    from opsarena.algos.grpo import GRPO
+    from opsarena.algos.learner import Setup
+    from opsarena.algos.ppo import PPO
+    from opsarena.cli.api import Run, evaluate, train
+    from opsarena.envs.compiled import compiled
+    from opsarena.envs.spaces import Codec, Spaces
+    from opsarena.envs.text.episode import Outcome, TextEnv
+    from opsarena.envs.text.types import Reply, Turn
     from opsarena.policies.agent import Agent
+    from opsarena.policies.llm.sampler import LocalSampler
+    from opsarena.policies.networks.base import Network, NetworkSpec, RecurrentNetwork
+    from opsarena.rollouts.rollout import collect
+    from opsarena.simulators.base import Simulator, state_dtype
+    from opsarena.simulators.streams import uniform
+    from opsarena.simulators.task import Task
 
-__all__ = ["UsageError", "load_policy"]
+__all__ = [
+    "GRPO",
+    "PPO",
+    "Algorithm",
+    "Codec",
+    "LocalSampler",
+    "Network",
+    "NetworkSpec",
+    "Outcome",
+    "RecurrentNetwork",
+    "Reply",
+    "Run",
+    "Setup",
+    "Simulator",
+    "Spaces",
+    "Task",
+    "TextEnv",
+    "Turn",
+    "UsageError",
+    "collect",
+    "compiled",
+    "evaluate",
+    "load_policy",
+    "state_dtype",
+    "train",
+    "uniform",
+]
+
+# These are imported when they are first used, since most bring in PyTorch, which `--help` should not wait for.
+_MODULES = {
+    "algos.algorithm": ("Algorithm",),
+    "algos.grpo": ("GRPO",),
+    "algos.learner": ("Setup",),
+    "algos.ppo": ("PPO",),
+    "cli.api": ("Run", "evaluate", "train"),
+    "envs.compiled": ("compiled",),
+    "envs.spaces": ("Codec", "Spaces"),
+    "envs.text.episode": ("Outcome", "TextEnv"),
+    "envs.text.types": ("Reply", "Turn"),
+    "policies.llm.sampler": ("LocalSampler",),
+    "policies.networks.base": ("Network", "NetworkSpec", "RecurrentNetwork"),
+    "rollouts.rollout": ("collect",),
+    "simulators.base": ("Simulator", "state_dtype"),
+    "simulators.streams": ("uniform",),
+    "simulators.task": ("Task",),
+}
 
 register_with_gymnasium()
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"opsarena.{module}"), name)
+    raise AttributeError(f"module 'opsarena' has no attribute '{name}'")
 
 
 def load_policy(
     run: str | PathLike[str], *, mode: str = "greedy", seed: int = 0, device: str = "cpu", trust_code: bool = False
 ) -> Agent:
-    """A run's final policy (or the one in a folder such as `RUN/best`, or at `hf://REPO`), for your own loop.
+    """A run's final policy, or the one in a folder such as `RUN/best`, at `runs:/ID` or at `hf://REPO`.
 
-    `trust_code` lets it import the `env.parser` that it was trained with.
+    `trust_code` lets it import the classes of your own, and the `env.parser`, that it was trained with.
     """
-    from opsarena.policies.agent import Agent  # brings in torch, which `--help` should not wait for
+    from opsarena.parts import trusting
+    from opsarena.policies.agent import Agent
+    from opsarena.policies.store import policy_folder, read_policy
+    from opsarena.tracking.mlflow_store import fetched
 
-    return Agent.load(run, mode=mode, seed=seed, device=device, trust_code=trust_code)
+    with fetched(fspath(run)) as folder, trusting((), trust_code):
+        return Agent(read_policy(policy_folder(folder), device), mode, seed)

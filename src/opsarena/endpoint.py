@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from opsarena.envs.text.types import Message, Reply
+from opsarena.parts import Named
 from opsarena.settings import Count, Natural, Positive, Url, settings
 
 log = logging.getLogger(__name__)
@@ -127,3 +128,10 @@ class Endpoint:
     def _clean(self, text: str) -> str:
         text = text.encode(errors="replace").decode()  # JSON can spell half of a character
         return text.replace(self._key, "[key]") if len(self._key) >= SHORTEST_SECRET else text
+
+
+def outside_endpoint(endpoint: Any, *section: str) -> Named:
+    """The variable counts too: a run could name any of the user's secrets as its key."""
+    yield (*section, "url"), endpoint.url
+    if endpoint.key_variable != EndpointSettings.key_variable:
+        yield (*section, "key_variable"), endpoint.key_variable

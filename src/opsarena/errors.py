@@ -11,6 +11,10 @@ class UsageError(ValueError):
     """A mistake that the user can put right. The message gives the cause and the remedy."""
 
 
+class NotReplayable(UsageError):
+    """The same seed and actions gave another episode."""
+
+
 class Stopped(BaseException):
     """A signal ended the run, after it had saved."""
 
@@ -43,7 +47,7 @@ def checking(section: str) -> Iterator[None]:
         raise UsageError(f"{key}{given}: {message}" if key else message) from error
 
 
-def require_format(path: object, found: object, known: int) -> None:
+def require_format(path: object, found: object, latest: int) -> None:
     """Refuse a file that a later release wrote. Migrations of older formats belong with each reader."""
-    if found != known:
-        raise UsageError(f"{path} has format {found!r}, and this release reads format {known}. Upgrade opsarena.")
+    if found not in range(1, latest + 1):
+        raise UsageError(f"{path} has format {found!r}, and this release reads up to {latest}. Upgrade opsarena.")

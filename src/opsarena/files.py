@@ -1,6 +1,7 @@
 """Read the files that users write, and write ours so that a crash never leaves half of one."""
 
-import codecs
+import io
+import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -27,13 +28,11 @@ def read_text(path: str | Path, largest: int = LARGEST_TEXT) -> str:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     if len(data) > largest:
         raise UsageError(f"{path} is larger than the limit of {largest // 2**20} MB.")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def anchored(name: str) -> str:

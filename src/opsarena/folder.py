@@ -1,12 +1,14 @@
 """The run folder."""
 
+import json
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 from opsarena.errors import UsageError
+from opsarena.files import read_text
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,11 @@ class RunFolder:
         return self.path / "completions.parquet"
 
     @property
+    def result(self) -> dict[str, Any] | None:
+        path = self.path / "result.json"
+        return json.loads(read_text(path)) if path.exists() else None
+
+    @property
     def findings(self) -> list[Path]:
         """What a test writes."""
         names = ("result.json", "episodes.csv", "comparison.png", "replay.json", "samples.txt")
@@ -104,3 +111,10 @@ def _claimed(path: Path) -> bool:
     except FileExistsError:
         return False
     return True
+
+
+class Job(NamedTuple):
+    """A run's place in a sweep."""
+
+    sweep: RunFolder
+    name: str  # what sets it apart from the others

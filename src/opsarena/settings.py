@@ -1,7 +1,8 @@
 """Settings are dataclasses, so Hydra can use them as schemas, that check their values when built."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import field
-from typing import Annotated, TypeVar, cast, dataclass_transform
+from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ConfigDict, Field
@@ -42,3 +43,11 @@ def _plain_url(url: str) -> str:
 
 
 Url = Annotated[str, AfterValidator(_plain_url)]
+
+
+def flatten(data: Mapping[str, Any], separator: str = ".", prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in data.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, separator, f"{prefix}{key}{separator}")
+        else:
+            yield f"{prefix}{key}", value

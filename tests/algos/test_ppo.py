@@ -5,12 +5,14 @@ import numpy as np
 import pytest
 import torch
 
+from opsarena import LocalSampler, Setup
 from opsarena.algos.ppo import PPO, Batch
+from opsarena.algos.progress import Progress
 from opsarena.algos.sb3 import CollectorVecEnv, build_trainer, export
+from opsarena.algos.schedule import Budget
 from opsarena.policies.networks.batch import Moves
 from opsarena.policies.store import read_policy
 from opsarena.rollouts.rollout import collect
-from opsarena.training.assembly import new_progress
 from support.runs import (
     algorithm_in,
     mean,
@@ -30,7 +32,7 @@ def test_the_loss_agrees_with_stable_baselines_on_its_own_batch():
     config, collector = stirred_collector(
         "algo=sb3_maskable env.task=easy algo.envs=8 algo.epochs=1 algo.minibatches=1"
     )
-    policy, progress = collector.policy, new_progress(config, collector.env)
+    policy, progress = collector.policy, Progress(Budget(config.total_steps))
     peer = build_trainer(config.algo, CollectorVecEnv(collector, policy), progress, seed=0)
     peer.target_kl, peer.normalize_advantage = None, False
     with patch.object(peer, "train"):
@@ -46,7 +48,7 @@ def test_the_loss_agrees_with_stable_baselines_on_its_own_batch():
     )
     inputs = blank._replace(features=theirs.observations, mask=theirs.action_masks.bool())
     columns = (column[:, None] for column in (theirs.old_log_prob, theirs.advantages, theirs.returns))
-    ppo = PPO(config.algo, policy, collector.env, progress, seed=0)
+    ppo = PPO(Setup(config.algo, policy, collector.env, progress, seed=0))
     loss, kl = ppo.loss(Batch(Moves(inputs, theirs.actions[:, None]), *columns))
 
     logged = peer.logger.name_to_value
@@ -124,7 +126,7 @@ def test_reinforce_follows_the_textbook_gradient():
     policy = collector.policy
     collector.restart()
     rollout = collect(collector, config.algo.rollout_steps)
-    reinforce = PPO(config.algo, policy, collector.env, new_progress(config, collector.env), seed=0)
+    reinforce = PPO(Setup(config.algo, policy, collector.env, Progress(Budget(config.total_steps)), seed=0))
     loss, _ = reinforce.loss(reinforce.compute_advantages(rollout))
 
     distribution, baselines, _ = policy(rollout.decisions.inputs)
@@ -154,7 +156,7 @@ def test_a_language_model_learns_to_read_its_prompt_and_to_value_it(tiny_model, 
     words = f"model=gpt2 model.name={tiny_model()} {toy('Match')} algo.learning_rate=0.003 algo.entropy_bonus=0.5"
     assert mean(train(f"algo={algo} {words} algo.normalise_rewards=false total_steps=2400")) == 1
     _, requests = policy_and_requests(tiny_model(), f"{toy('Match')} algo.envs=16")
-    sampler, chances = read_policy(Path("run/policy")).sampler(), []
+    sampler, chances = LocalSampler(read_policy(Path("run/policy"))), []
     for request in requests:
         shown = request.turn.messages[1]["content"].removeprefix("Observation: ")
         replies = {request.choices.text(each.choices): each for each in sampler.every_reply(request)}
@@ -168,7 +170,7 @@ def test_updates_stop_once_the_policy_has_moved_too_far():
     for target in ("1e-9", "null"):
         train(f"{words} algo.target_kl={target}", f"kl{target}")
         state = torch.load(f"kl{target}/checkpoints/last.ckpt", weights_only=True)
-        steps[target] = {int(entry["step"]) for entry in state["algorithm"]["optimiser"].values()}
+        steps[target] = {int(entry["step"]) for entry in state["optimizer_states"][0]["state"].values()}
     assert steps == {"1e-9": {1}, "null": {10}}
 
 

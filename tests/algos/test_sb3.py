@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import torch
 
+from opsarena.algos.progress import Progress
 from opsarena.algos.sb3 import CollectorVecEnv, build_trainer, export
+from opsarena.algos.schedule import Budget
 from opsarena.policies.networks.actor import Actor
-from opsarena.training.assembly import new_progress
 from support.runs import mean, stirred_collector, toy, train
 
 SHORT = "algo.rollout_steps=16 algo.epochs=4 algo.minibatches=2 algo.learning_rate=0.01"
@@ -22,7 +23,7 @@ SHORT = "algo.rollout_steps=16 algo.epochs=4 algo.minibatches=2 algo.learning_ra
 def test_the_exported_policy_acts_as_the_original_does(words):
     config, collector = stirred_collector(f"{words} algo.envs=4")
     policy, env = collector.policy, CollectorVecEnv(collector, collector.policy)
-    peer = build_trainer(config.algo, env, new_progress(config, collector.env), seed=0)
+    peer = build_trainer(config.algo, env, Progress(Budget(config.total_steps)), seed=0)
     with torch.no_grad():
         for parameter in peer.policy.parameters():
             parameter += 0.1 * torch.randn_like(parameter)

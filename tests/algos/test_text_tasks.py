@@ -50,7 +50,7 @@ def test_a_reward_that_fails_in_training_leaves_a_run_that_can_go_on(tiny_model)
     broken, words = True, f"{PROMPTS} env.rewards=[{named(flaky)}] {QUICK} trainer.checkpoint_seconds=1e-9"
     message = refusal(train, f"algo=grpo model.name={tiny_model()} {words} total_steps=128")
     assert "flaky" in message and "data.jsonl, line" in message
-    assert read_checkpoint(Path("run/checkpoints/last.ckpt"))["algorithm"]["progress"]["counters"]["env_steps"] == 64
+    assert read_checkpoint(Path("run/checkpoints/last.ckpt"))["progress"]["env_steps"] == 64
     broken = False
     assert train("resume=run trust_code=true")["env_steps"] == 128
     sample = pq.read_table("run/completions.parquet", filters=[("split", "==", "train")])

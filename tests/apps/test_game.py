@@ -1,5 +1,4 @@
 import json
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -11,9 +10,10 @@ from opsarena.apps.web.work_tab import _numbers
 from opsarena.cli.app import offers
 from opsarena.cli.composing import choices_of, composed
 from opsarena.cli.options import environment
+from opsarena.env_kinds import parse_env
 from opsarena.errors import UsageError
+from opsarena.parts import as_data
 from opsarena.simulators.registry import SIMULATORS, simulator_class
-from opsarena.training.config import parse_env
 from support.markup import Page
 from support.runs import toy, train
 from support.scoreboard import write_sums
@@ -56,7 +56,7 @@ def test_only_numbers_reach_a_command_line():
 def test_a_text_task_is_offered_for_training_with_its_own_runs_and_not_for_play():
     for name in ("sums", "others"):
         Path(name, "policy").mkdir(parents=True)
-        env = asdict(environment(write_sums(f"{name}.jsonl").split()))
+        env = as_data(environment(write_sums(f"{name}.jsonl").split()))
         Path(name, "config.yaml").write_text(json.dumps({"format": 1, "env": env}))
     offered = offers(write_sums().split())
     app = create_app(offered, choices_of("model"), Jobs(Path.cwd()), live=[])

@@ -1,27 +1,19 @@
-import platform
 import subprocess
 import sys
 
-import pytest
+PROGRAM = """
+import sys
+from opsarena.cli.process import start_quickly
 
-FAULTS_OF_A_SECOND_ROUND = """
-import resource, sys
-from opsarena.cli.process import tune_memory
+start_quickly()
+import opsarena.training.run
 
-if sys.argv[1:]:
-    tune_memory()
-for _ in range(2):
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    blocks = [bytearray(2**20) for _ in range(100)]
-    del blocks
-print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+print([name for name in ("transformers", "scipy.stats", "torchmetrics.functional", "mlflow") if name in sys.modules])
+import torch, torchmetrics
+
+print(float(torchmetrics.MeanMetric()(torch.tensor([1.0, 2.0]))), torchmetrics.functional.accuracy.__name__)
 """
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
-def test_freed_memory_is_used_again_without_page_faults():
-    usual, tuned = (
-        int(subprocess.check_output([sys.executable, "-c", FAULTS_OF_A_SECOND_ROUND, *words]))
-        for words in ([], ["tuned"])
-    )
-    assert tuned < usual / 10
+def test_training_a_network_imports_nothing_heavy_that_it_does_not_use_and_torchmetrics_still_works():
+    assert subprocess.check_output([sys.executable, "-c", PROGRAM], text=True) == "[]\n1.5 accuracy\n"

@@ -7,20 +7,22 @@ import pytest
 import yaml
 
 from opsarena.cli.composing import CONF, composed
-from opsarena.cli.evaluate import NEEDED
 from opsarena.simulators.registry import SIMULATORS
 from opsarena.training.config import parse_config
-from support.runs import evaluate, mean, refusal, toy, train
+from support.runs import ROOT, evaluate, finish, mean, refusal, start, toy, train
 
-CHOICES = [f"{path.parent.name}={path.stem}" for path in Path(CONF).glob("*/*.yaml") if path.parent.name != "shared"]
+CHOICES = [f"{path.parent.name}={path.stem}" for path in Path(CONF).glob("*/*.yaml")]
+NEEDED = {
+    **{f"env={name}": "env.id=any" for name in ("gym", "pettingzoo", "textarena", "gem", "reasoning_gym")},
+    **{f"env={name}": "env._target_=my.Env" for name in ("simulator", "text")},
+    "env=openenv": "env.url=http://127.0.0.1",
+    "env=prompts": "env.data=any env.rewards=[any]",
+}
 
 
 @pytest.mark.parametrize("choice", sorted(CHOICES))
 def test_every_choice_makes_a_sound_config(choice):
-    extra = [
-        f"{key}={'http://127.0.0.1' if key == 'env.url' else value}" for key, value in NEEDED.get(choice, {}).items()
-    ]
-    config = parse_config(composed([choice, *extra]))
+    config = parse_config(composed([choice, *NEEDED.get(choice, "").split()]))
     assert config.total_steps or config.algo.name == "sft"
 
 
@@ -78,6 +80,28 @@ def test_each_simulator_trains_and_fills_its_run_folder(name):
         ("eval.opponent=random", "several agents"),
         ("init_from=nowhere", "no saved policy"),
         ("a b", "Error parsing"),
+        ("algo.ent_coef=0.1", "Our word for ent_coef is algo.entropy_bonus"),
+        ("+algo.n_steps=5", "is algo.rollout_steps"),
+        ("algo=grpo beta=0.1", "is algo.kl_penalty"),
+        ("algo=grpo algo.num_generations=4", "is algo.group_size"),
+        (
+            "trainer.gradient_clip_val=1",
+            "cannot apply here. An algorithm makes its own updates. Set algo.max_grad_norm",
+        ),
+        ("+trainer.max_steps=5", "cannot apply here"),
+        ("trainer.profilr=simple", "Did you mean 'trainer.profiler'"),
+        ("trainer.profiler=quick", "'simple'"),
+        ("model._target_=nowhere.Net", "no module 'nowhere'"),
+        ("model._target_=Net", "must have the form module.Class"),
+        ("model._target_=torch.nn.Linear", "must be a subclass of Network"),
+        ("algo=ppo algo._target_=opsarena.algos.grpo.GRPO", "Choose it with algo=NAME"),
+        ("+callbacks.mine.every=5", "needs a class"),
+        (
+            "+callbacks.mine._target_=lightning.pytorch.callbacks.EarlyStopping",
+            "missing a required argument: 'monitor'",
+        ),
+        ("callbacks=early_stopping +callbacks.early_stopping.patients=1", "'callbacks.early_stopping.patience'"),
+        ("callbacks=early_stopping callbacks.early_stopping.mode=most", "Lightning refuses"),
     ],
 )
 def test_a_mistake_gets_its_remedy_and_leaves_nothing_behind(words, remedy):
@@ -129,3 +153,19 @@ def test_a_path_is_taken_as_it_is_typed(name):
 def test_help_lists_the_choices(capsys):
     assert train("--help") is None
     assert "env: civic, cloud" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", ["", "--config-dir EXAMPLES"])
+def test_the_config_is_shown_in_plain_values_that_suit_the_run(flags):
+    flags = flags.replace("EXAMPLES", str(ROOT / "examples/conf"))
+    shown = finish(start(f"--cfg job algo=grpo model.decoding=free env=gov {flags} {'callbacks=drift' * bool(flags)}"))
+    config = yaml.safe_load(shown)
+    assert "${" not in shown and config["algo"]["_target_"] == "opsarena.algos.grpo.GRPO"
+    assert (config["algo"]["group_size"], config["algo"]["entropy_bonus"], config["total_steps"]) == (8, 0, 3000)
+    assert (config["env"]["task"], bool(config["callbacks"])) == ("district_backlog_easy", bool(flags))
+
+
+def test_a_name_and_a_target_of_our_own_each_choose_the_class():
+    for words in ("model.kind=lstm", "model._target_=opsarena.policies.networks.lstm.Lstm"):
+        model = parse_config(composed([words])).model
+        assert (model.kind, model.class_name) == ("lstm", "Lstm")

@@ -6,10 +6,10 @@ import pytest
 
 from opsarena.envs.adapters import batch
 from opsarena.envs.adapters.batch import AdapterBatch, NotReplayable
+from opsarena.envs.adapters.settings import AdapterSettings
 from opsarena.envs.baselines import noop, random
 from opsarena.envs.episode_stats import join
 from opsarena.envs.seeds import TEST, TRAINING, VALIDATION, held_out_seeds
-from opsarena.envs.settings import AdapterSettings
 from opsarena.errors import UsageError
 from opsarena.evaluation.episodes import play
 from opsarena.rollouts.rollout import collect

@@ -4,7 +4,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opsarena.envs.factory import make_env
 from opsarena.envs.seeds import TEST, TRAINING, VALIDATION, held_out_seeds
 from opsarena.envs.text.settings import GameSettings, ReplySettings
 from opsarena.errors import UsageError
@@ -14,7 +13,7 @@ ONE_DIGIT_SUMS = {"min_terms": 2, "max_terms": 2, "min_digits": 1, "max_digits":
 
 
 def started(name, game, size=1, **settings):
-    env = make_env(GameSettings(name=name, id=game, **settings), size)
+    env = GameSettings(name=name, id=game, **settings).make(size)
     env.reset(np.arange(size))
     return env
 

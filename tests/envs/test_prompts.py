@@ -6,7 +6,7 @@ import pytest
 
 from opsarena.envs.seeds import TEST, VALIDATION
 from opsarena.envs.text.constraints import obeys, reply_constraint
-from opsarena.envs.text.prompts import PromptsBatch, label, with_paths_anchored
+from opsarena.envs.text.prompts import PromptsBatch
 from opsarena.envs.text.settings import PromptsSettings
 from opsarena.envs.text.types import Choices, JsonSchema, Regex, Reply
 from opsarena.errors import UsageError
@@ -131,12 +131,12 @@ def test_anchored_settings_need_neither_the_working_folder_nor_the_schema_file(t
     Path("my.tickets.jsonl").touch()
     Path("schema.yaml").write_text("type: integer")
     given = {"json_schema": "schema.yaml"}
-    settings = with_paths_anchored(PromptsSettings(data="my.tickets.jsonl", rewards=[], reply=given, expect=given))
+    settings = PromptsSettings(data="my.tickets.jsonl", rewards=[], reply=given, expect=given).self_contained()
     Path("schema.yaml").unlink()
-    assert (settings.data, label(settings)) == (str(tmp_path / "my.tickets.jsonl"), "my.tickets")
+    assert (settings.data, settings.label) == (str(tmp_path / "my.tickets.jsonl"), "my.tickets")
     assert reply_constraint(settings) == JsonSchema('{"type": "integer"}')
     assert json.loads(settings.expect.json_schema) == {"type": "integer"}
-    assert label(PromptsSettings(data="owner/sums-v1.5", rewards=[])) == "sums-v1.5"
+    assert PromptsSettings(data="owner/sums-v1.5", rewards=[]).label == "sums-v1.5"
 
 
 @pytest.mark.parametrize(

@@ -17,12 +17,10 @@ from opsarena.envs.adapters.remote_messages import LONGEST_FIELD, Narrator
 from opsarena.envs.adapters.remote_text import (
     MOST_REJECTIONS,
     RemoteTextEnv,
-    takes_text,
     with_choice_words,
     with_strings_written,
 )
-from opsarena.envs.factory import make_env, make_text_view
-from opsarena.envs.settings import RemoteSettings
+from opsarena.envs.adapters.settings import RemoteSettings
 from opsarena.envs.text.types import Choices, Reply, replying
 from opsarena.errors import UsageError
 from support.corridor import Pick, corridor
@@ -145,7 +143,7 @@ def test_a_batch_plays_sessions_side_by_side_and_forks_them():
     def everyone(batch, text):
         return batch.step(replying(lambda turns: [Reply(text)] * len(turns))(batch.observe()))
 
-    with serving(guessing()) as server, closing(make_env(RemoteSettings(url=server.url), 2)) as batch:
+    with serving(guessing()) as server, closing(RemoteSettings(url=server.url).make(2)) as batch:
         batch.reset(np.array([2, 8]))
         everyone(batch, "5")
         fork = batch.fork(np.array([1, 1, 0]))
@@ -156,7 +154,7 @@ def test_a_batch_plays_sessions_side_by_side_and_forks_them():
 
 
 def test_a_group_that_needs_more_sessions_than_the_server_has_is_told_so():
-    with serving(guessing(sessions=1)) as server, closing(make_env(RemoteSettings(url=server.url), 1)) as batch:
+    with serving(guessing(sessions=1)) as server, closing(RemoteSettings(url=server.url).make(1)) as batch:
         batch.reset(np.array([2]))
         with pytest.raises(UsageError, match=r"1/1 sessions.*algo\.group_size.*max_concurrent_envs"):
             batch.fork(np.array([0, 0]))
@@ -189,7 +187,7 @@ def test_a_server_that_hangs_up_over_a_reply_costs_only_that_episode():
 
 def test_the_model_writes_an_optional_string_among_several_fields():
     with playing(guessing(Code)) as env:
-        assert takes_text(env.settings)
+        assert env.settings.takes_text()
         turn = env.reset(0)[0]
         assert json.loads(turn.constraint.schema)["required"] == ["code"]
         assert turn.constraint.schema in turn.messages[0]["content"]
@@ -230,7 +228,7 @@ def test_a_schema_with_no_properties_takes_any_object():
             return {"type": "object"}
 
     with playing(guessing(Anything)) as env:
-        assert takes_text(env.settings)
+        assert env.settings.takes_text()
         env.reset(0)
         assert last(say(env, '{"a": 1}')).endswith('{"a":1}')
         assert say(env, "[1]").illegal
@@ -257,20 +255,20 @@ def test_tools_are_listed_and_called_and_their_errors_are_messages(action):
 def test_arrays_name_the_string_that_they_leave_and_a_language_model_writes_it(caplog):
     with serving(corridor()) as server:
         settings = RemoteSettings(url=server.url)
-        assert not takes_text(settings)
-        make_env(settings, 1).close()
+        assert not settings.takes_text()
+        settings.make(1).close()
         assert "keep their defaults: shout" in caplog.text
-        assert takes_text(with_strings_written(settings))
-        assert not takes_text(with_strings_written(replace(settings, fixed={"shout": "hey"})))
+        assert with_strings_written(settings).takes_text()
+        assert not with_strings_written(replace(settings, fixed={"shout": "hey"})).takes_text()
 
 
 def test_a_language_model_sees_and_says_the_choices_themselves():
     with serving(guessing()) as server:
         settings = with_choice_words(RemoteSettings(url=server.url, choices={"guess": ["4", "9"]}))
-        with closing(make_env(settings, 1)) as env:
+        with closing(settings.make(1)) as env:
             env.reset(np.array([7]))
             env.step(np.ones((1, 1, 1)))
-            view = make_text_view(settings, env.spaces)
+            view = settings.text_view(env.spaces)
             assert view.describe(env.observe().features[0, 0], 0) == "Observation: lower hint"
     assert view.replies(0) == [["guess: 4", "guess: 9"]]
     assert "The guess is one of: 4, 9." in view.instruction(0)

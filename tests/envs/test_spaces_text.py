@@ -4,17 +4,16 @@ import numpy as np
 import pytest
 
 from opsarena import load_policy
-from opsarena.envs.factory import make_env, make_text_view, with_files_read
-from opsarena.envs.settings import AdapterSettings
+from opsarena.envs.adapters.settings import AdapterSettings
 from opsarena.errors import UsageError
 from support.runs import mean, refusal, toy, train
 
 
 def view_and_state(env_id, **options):
-    settings = with_files_read(AdapterSettings(id=env_id, **options))
-    env = make_env(settings, 1)
+    settings = AdapterSettings(id=env_id, **options).self_contained()
+    env = settings.make(1)
     env.reset(np.array([0]))
-    view = make_text_view(settings, env.spaces)
+    view = settings.text_view(env.spaces)
     return view, view.describe(env.observe().features[0, 0], 0, *env.observe().texts_of(0, 0))
 
 
@@ -68,7 +67,7 @@ def test_text_observations_pass_through_to_a_language_model(tiny_model):
 
 
 def test_a_resumed_episode_must_say_the_same_words():
-    env = make_env(AdapterSettings(id="support.toys:Riddle"), 2)
+    env = AdapterSettings(id="support.toys:Riddle").make(2)
     env.reset(np.array([0, 1]))
     assert env.fork(np.array([1, 0])).observe().texts.tolist() == [[("Go left!",)], [("Go right hé!",)]]
     with pytest.raises(UsageError, match="another episode"):

@@ -4,8 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opsarena.envs.factory import make_env, takes_text, with_files_read
-from opsarena.envs.settings import AdapterSettings
+from opsarena.envs.adapters.settings import AdapterSettings
 from opsarena.envs.text.settings import ReplySettings
 from opsarena.envs.text.types import Choices, JsonSchema, Regex, Reply, replying
 from opsarena.errors import UsageError
@@ -17,15 +16,15 @@ LAST_WORD = saying(lambda messages: messages[-1]["content"].split()[-1])
 
 
 def started(env_id, size=1, **settings):
-    env = make_env(AdapterSettings(id=f"support.talkers:{env_id}", **settings), size)
+    env = AdapterSettings(id=f"support.talkers:{env_id}", **settings).make(size)
     env.reset(np.arange(size))
     return env
 
 
 def test_only_a_text_action_space_takes_text():
-    assert takes_text(AdapterSettings(id="support.talkers:Parrot"))
-    assert not takes_text(AdapterSettings(id="support.toys:Riddle"))
-    assert not takes_text(AdapterSettings(name="pettingzoo", id="support.toys:Relay"))
+    assert AdapterSettings(id="support.talkers:Parrot").takes_text()
+    assert not AdapterSettings(id="support.toys:Riddle").takes_text()
+    assert not AdapterSettings(name="pettingzoo", id="support.toys:Relay").takes_text()
 
 
 def test_rewards_costs_and_scores_come_from_the_environment():
@@ -66,7 +65,7 @@ def test_info_confines_a_reply(info, constraint):
 def test_a_schema_file_is_read_into_the_settings():
     Path("reply.yaml").write_text("type: string")
     settings = AdapterSettings(id="support.talkers:Parrot", reply=ReplySettings(json_schema="reply.yaml"))
-    assert json.loads(with_files_read(settings).reply.json_schema) == {"type": "string"}
+    assert json.loads(settings.self_contained().reply.json_schema) == {"type": "string"}
 
 
 def test_tool_calls_reach_the_environment_as_json_and_survive_a_fork():

@@ -57,3 +57,21 @@ def test_a_damaged_or_newer_policy_is_refused():
         load_policy("run")
     with pytest.raises(UsageError, match="no saved policy"):
         load_policy("elsewhere")
+
+
+def test_a_batch_acts_as_its_rows_would_alone_each_with_its_own_memory():
+    train("model=lstm algo.envs=4 algo.learning_rate=0.01 total_steps=256 eval.episodes=0")
+    envs, together = gymnasium.make_vec("opsarena/Cloud-v1", 3, scenario={"steps": 6}), load_policy("run")
+    alone, (observations, info) = [load_policy("run") for _ in range(3)], envs.reset(seed=0)
+    for step in range(12):
+        actions = together.act_batch(observations, info)
+        assert actions.tolist() == [
+            each.act(*row[:1], mask=row[1]) for each, *row in zip(alone, observations, info["action_mask"], strict=True)
+        ]
+        observations, _, _, _, info = envs.step(actions)
+        if step % 4 == 3:
+            together.reset([False, True, False]), alone[1].reset()
+    with pytest.raises(UsageError, match="remembers 3 episode"):
+        together.act(observations[0])
+    with pytest.raises(UsageError, match="3 observations and 2 masks"):
+        together.act_batch(observations, mask=info["action_mask"][:2])

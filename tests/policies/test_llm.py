@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from opsarena import LocalSampler
 from opsarena.cli.composing import CONF
 from opsarena.errors import UsageError
 from opsarena.policies.llm import learner, memory
@@ -57,7 +58,7 @@ def test_the_tree_and_the_models_own_pass_agree_in_log_probabilities_and_gradien
 
 def test_the_distribution_is_that_of_decoding_token_by_token(tiny_model):
     policy, [request, *_] = policy_and_requests(tiny_model(), "algo.temperature=0.7")
-    completions, tokenizer, prompt = policy.sampler().every_reply(request), policy.tokenizer, list(request.prompt)
+    completions, tokenizer, prompt = LocalSampler(policy).every_reply(request), policy.tokenizer, list(request.prompt)
     replies = [[*tokenizer.encode(request.choices.text(each.choices)), tokenizer.eos_token_id] for each in completions]
     policy.tuning.tuned(0).set_attn_implementation("eager")
     expected = []
@@ -154,7 +155,7 @@ def test_the_8b_preset_runs_end_to_end_really_in_4_bits(tiny_model):
     result = train(f"algo=grpo {words} algo.kl_penalty=0.01 algo.envs=2 total_steps=4 eval.episodes=2")
     assert result["policies"]["trained"]["illegal_rate"] == 0
     assert all(weight.any() for weight in weights_of("run/policy").values())  # the B matrices began at zero
-    saved = torch.load("run/checkpoints/last.ckpt", weights_only=True)["algorithm"]["policy"]
+    saved = torch.load("run/checkpoints/last.ckpt", weights_only=True)["state_dict"]
     assert all("lora_" in name for name in saved)
     assert "----- reply" in Path("run/samples.txt").read_text()
 

@@ -1,8 +1,16 @@
 import torch
+from gymnasium.spaces import Discrete
 
-from opsarena.policies.networks.architectures import Lstm, Tabular
+from opsarena import Codec, NetworkSpec, RecurrentNetwork, Spaces
+from opsarena.policies.networks.lstm import Lstm
+from opsarena.policies.networks.mlp import Mlp
 from opsarena.policies.settings import NetworkSettings
 from support.runs import stirred_collector
+
+
+def spec_of(inputs, outputs, **settings):
+    spaces = Spaces({"agent": Codec(Discrete(inputs), Discrete(outputs))})
+    return NetworkSpec(NetworkSettings(**settings), spaces, inputs, [(outputs, 0)], gain=1.0)
 
 
 def policy_and_inputs(words):
@@ -43,20 +51,23 @@ def test_a_central_critic_sees_the_team_and_the_actor_does_not():
 
 
 def test_sequences_run_in_stretches_give_what_each_gives_alone():
-    tower, lengths = Lstm(NetworkSettings(kind="lstm", memory=5), 3, 2, gain=1.0), [3, 40, 16, 1, 17, 33]
+    network, lengths = Lstm(spec_of(3, 2, memory=5)), [3, 40, 16, 1, 17, 33]
     features, memory = torch.randn(sum(lengths), 3), torch.randn(len(lengths), 10)
     first = torch.cat([torch.arange(length) == 0 for length in lengths])
     alone = [
-        tower.lstm(rows, start[None].chunk(2, dim=1))[0]
+        network.lstm(rows, start[None].chunk(2, dim=1))[0]
         for rows, start in zip(features.split(lengths), memory, strict=True)
     ]
-    expected, _ = tower.mlp(torch.cat([torch.cat(alone), features], dim=1), memory, first)
-    torch.testing.assert_close(tower(features, memory, first)[0], expected)
+    expected = network.mlp(torch.cat([torch.cat(alone), features], dim=1))
+    torch.testing.assert_close(network.unroll(features, memory, first)[0], expected)
+    torch.testing.assert_close(RecurrentNetwork.unroll(network, features, memory, first)[0], expected)
 
 
 def test_a_table_of_states_gives_the_outputs_and_gradients_of_the_plain_network():
-    tower = Tabular(NetworkSettings(kind="mlp", hidden=[6, 5]), 7, 3, gain=1.0)
+    network = Mlp(spec_of(7, 3, hidden=[6, 5]))
     features, weights = torch.eye(7)[torch.randint(7, (40,))], torch.randn(40, 3)
-    quick, plain = tower(features, None, None)[0], tower.head(tower.body(features))
+    quick, plain = network.unroll(features, None, None)[0], network(features)
     torch.testing.assert_close(quick, plain)
-    torch.testing.assert_close(*(torch.autograd.grad(each, [*tower.parameters()], weights) for each in (quick, plain)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, [*network.parameters()], weights) for each in (quick, plain))
+    )

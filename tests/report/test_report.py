@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 import opsarena
-from opsarena.envs.factory import make_env, make_text_view
+from opsarena.env_kinds import parse_env
 from opsarena.report import charts, replay
 from opsarena.report.pages import render
 from opsarena.simulators.registry import SIMULATORS
 from opsarena.simulators.sensors.state import AGENTS
-from opsarena.training.config import parse_env
 from support.markup import HOSTILE, Page
 from support.runs import evaluate, toy, train
 from support.toys import Match
@@ -52,8 +51,8 @@ def test_a_moves_probability_and_entropy_are_the_policys_own():
 
 
 def recorder_for(**env):
-    batch = make_env(settings := parse_env(env), 1)
-    return replay.Recorder(batch, make_text_view(settings, batch.spaces))
+    batch = (settings := parse_env(env)).make(1)
+    return replay.Recorder(batch, settings.text_view(batch.spaces))
 
 
 def test_a_continuous_action_is_shown_as_it_was_played():
@@ -62,7 +61,7 @@ def test_a_continuous_action_is_shown_as_it_was_played():
 
 
 def test_the_picture_of_sensors_tells_each_conflict_and_its_settlement():
-    env = make_env(parse_env({"name": "sensors", "task": "hard"}), 50)
+    env = parse_env({"name": "sensors", "task": "hard"}).make(50)
     env.reset(np.arange(50))
     rng, told = np.random.default_rng(0), set()
     for _ in range(20):

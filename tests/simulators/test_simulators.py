@@ -218,7 +218,7 @@ def test_a_bad_task_or_figure_is_named(name):
     task = next(iter(simulator.tasks))
     with pytest.raises(UsageError, match=f"Did you mean '{task}'"):
         simulator(task + "x")
-    with pytest.raises(UsageError, match="Unknown scenario figure 'colour'"):
+    with pytest.raises(UsageError, match="Unknown scenario parameter 'colour'"):
         simulator(task, scenario={"colour": 1})
     figure = simulator.dtype["task"].names[0]
     with pytest.raises(UsageError, match=f"env.scenario.{figure}=-1"):

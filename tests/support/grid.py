@@ -27,4 +27,4 @@ def check(env, algo, model, tiny_model):
     assert result["policies"]["trained"]["illegal_rate"] == 0
     assert evaluate("run=run") == result
     before, after = (read_policy(Path("run", name)).weights() for name in ("untrained", "policy"))
-    assert any((before[name] != after[name]).any() for name in before if name.startswith(("actors", "base_model")))
+    assert any((before[name] != after[name]).any() for name in before if name.startswith("actors") or ".lora_" in name)

@@ -13,6 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from opsarena.algos.learner import Learner
 from opsarena.cli import evaluate as evaluate_command
 from opsarena.cli import train as train_command
 from opsarena.cli.composing import composed
@@ -20,11 +21,12 @@ from opsarena.policies.base import Terms
 from opsarena.policies.llm.samples import Samples
 from opsarena.policies.llm.speaker import Speaker
 from opsarena.rollouts.collector import collector_for
-from opsarena.training.assembly import initial_policy, new_algorithm, new_progress, training_env
+from opsarena.training.assembly import initial_policy, new_algorithm, training_env
 from opsarena.training.config import parse_config
 
 ROOT = Path(__file__).parents[2]
 QUIET = "logger=none eval.episodes=20 eval.validation_episodes=4"
+EVERY_ITERATION = "trainer.checkpoint_seconds=1e-9"
 
 
 def toy(name):
@@ -32,7 +34,7 @@ def toy(name):
 
 
 def _call(command, words):
-    call(command, *sorted(words.split(), key=lambda word: word != "-m"))
+    call(command, *sorted(words.split(), key=lambda word: not word.startswith("-")))
 
 
 def call(command, *words):
@@ -60,6 +62,19 @@ def refusal(command, words):
     message = said.getvalue().partition("Error: ")[2]
     assert 1 <= len(message.splitlines()) <= 2
     return message
+
+
+def crash(words, after):
+    """Train into `run`, and die in iteration `after + 1`."""
+    step = Learner.training_step
+
+    def dying(algorithm, tick):
+        step(algorithm, tick)
+        if algorithm.progress.iterations > after:
+            raise ConnectionAbortedError
+
+    with patch.object(Learner, "training_step", dying), pytest.raises(ConnectionAbortedError):
+        train(f"{words} {EVERY_ITERATION}")
 
 
 def start(words, script="train.py", **variables):
@@ -131,7 +146,7 @@ def stirred_collector(words):
 def algorithm_in(config, collector):
     """As it is once fitting has begun, but that an update leaves its gradients, and changes no weight."""
     env = collector.env.unwrapped
-    algorithm = new_algorithm(config, collector.policy, env, new_progress(config, env))
+    algorithm = new_algorithm(config, collector.policy, env)
     algorithm.collector, algorithm.manual_backward = collector, torch.Tensor.backward
     algorithm.optimizers = algorithm.optimiser = Mock()
     if config.algo.kl_penalty:

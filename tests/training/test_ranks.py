@@ -16,8 +16,8 @@ def test_both_algorithms_learn_on_two_ranks_in_one_sweep(tmp_path):
     train(f"-m algo=ppo,grpo trainer=ddp_cpu {words}", "sweep")
     for job, has_a_critic in [("sweep/0", True), ("sweep/1", False)]:
         assert mean(result_of(job)) == 1
-        first, second = read_checkpoint(tmp_path / job / "checkpoints/last.ckpt")["algorithm"]["ranks"]
-        assert set(first["arena"]["env"]["seeds"]).isdisjoint(second["arena"]["env"]["seeds"])
+        first, second = read_checkpoint(tmp_path / job / "checkpoints/last.ckpt")["ranks"]
+        assert set(first["collector"]["env"]["seeds"]).isdisjoint(second["collector"]["env"]["seeds"])
         assert ("scaler" in first, "scaler" in second) == (has_a_critic, has_a_critic)  # both ran this job's algorithm
 
 
@@ -25,9 +25,9 @@ def test_both_algorithms_learn_on_two_ranks_in_one_sweep(tmp_path):
 def test_a_language_model_trains_on_two_ranks_in_mixed_precision(tiny_model):
     words = f"algo=grpo model.name={tiny_model()} model.dtype=float32 algo.envs=3 model.pack_tokens=200 total_steps=18"
     train(f"{words} trainer=ddp_cpu trainer.precision=bf16-mixed eval.episodes=0")
-    state = torch.load("run/checkpoints/last.ckpt", weights_only=True)["algorithm"]
-    assert state["progress"]["counters"]["iterations"] == 3
-    assert all(weight.any() for weight in state["policy"].values())
+    state = torch.load("run/checkpoints/last.ckpt", weights_only=True)
+    assert state["progress"]["iterations"] == 3
+    assert all(weight.any() for weight in state["state_dict"].values())
 
 
 def test_two_ranks_have_one_processs_gradients_and_statistics(tiny_model):

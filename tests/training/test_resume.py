@@ -10,26 +10,23 @@ import pytest
 
 from opsarena.algos.ppo import PPO
 from opsarena.training.checkpoint import read_checkpoint
-from opsarena.training.monitor import Monitor
 from support.prompts import PROMPTS, write_prompts
-from support.runs import QUIET, await_checkpoint, finish, refusal, result_of, same_weights, start, toy, train
+from support.runs import (
+    EVERY_ITERATION,
+    QUIET,
+    await_checkpoint,
+    crash,
+    finish,
+    refusal,
+    result_of,
+    same_weights,
+    start,
+    toy,
+    train,
+)
 
-EVERY_ITERATION = "trainer.checkpoint_seconds=1e-9"
 TEXT = "model.name=TINY model.dtype=float32 model.max_new_tokens=4"
 PARROT = "env=gym env.id=support.talkers:Parrot env.kwargs.turns=3 env.reply.regex='red|blue' eval.episodes=0"
-
-
-def crash(words, after):
-    """Train into `run`, and die in iteration `after + 1`."""
-    update = Monitor.update
-
-    def dying(monitor):
-        if monitor.progress.iterations > after:
-            raise ConnectionAbortedError
-        update(monitor)
-
-    with patch.object(Monitor, "update", dying), pytest.raises(ConnectionAbortedError):
-        train(f"{words} {EVERY_ITERATION}")
 
 
 def kill(words, after):
@@ -140,7 +137,7 @@ def test_an_exception_in_the_users_environment_names_the_step(workers):
     where, when = raised.value.__notes__
     assert "at step 3 of the episode with seed" in where
     assert "after 4 steps" in when
-    assert read_checkpoint(Path("run/checkpoints/last.ckpt"))["algorithm"]["progress"]["counters"]["env_steps"] == 4
+    assert read_checkpoint(Path("run/checkpoints/last.ckpt"))["progress"]["env_steps"] == 4
 
 
 def test_a_loss_that_is_not_a_number_stops_the_run_before_it_reaches_the_weights():
@@ -151,5 +148,5 @@ def test_a_loss_that_is_not_a_number_stops_the_run_before_it_reaches_the_weights
 
     with patch.object(PPO, "loss", spoiled), pytest.raises(FloatingPointError, match="after 64 steps"):
         train(f"algo.envs=2 total_steps=256 {EVERY_ITERATION}")
-    weights = read_checkpoint(Path("run/checkpoints/last.ckpt"))["algorithm"]["policy"]
+    weights = read_checkpoint(Path("run/checkpoints/last.ckpt"))["state_dict"]
     assert all(weight.isfinite().all() for weight in weights.values())

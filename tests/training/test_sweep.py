@@ -25,8 +25,9 @@ def test_a_failed_job_is_marked_and_only_it_is_run_again(capsys, monkeypatch):
     words += " total_steps=12 eval.episodes=0 logger=mlflow"
     with pytest.raises(SystemExit, match="retry those jobs"):
         train(words, "sweep")
+    names = [f"env.kwargs.fault={fault}" for fault in ("none", "exception", "nothing")]
     assert "Job 1 failed: KeyError: 'the gauge'" in capsys.readouterr().err
-    assert children_of("sweep") == ("FAILED", {"sweep/0": "FINISHED", "sweep/1": "FAILED", "sweep/2": "FINISHED"})
+    assert children_of("sweep") == ("FAILED", dict(zip(names, ["FINISHED", "FAILED", "FINISHED"], strict=True)))
 
     finished = Path("sweep/0/metrics.jsonl").read_bytes()
     monkeypatch.setattr("support.toys.Faulty.play", lambda env, action: (env.begin(), 0.0, False))
@@ -34,7 +35,7 @@ def test_a_failed_job_is_marked_and_only_it_is_run_again(capsys, monkeypatch):
     assert Path("sweep/0/metrics.jsonl").read_bytes() == finished
     assert Path("sweep/1/metrics.jsonl").read_text().count("update/kl") == 3  # it went on from its checkpoint
     assert list(read_series(Path("sweep/1/metrics.jsonl"))["update/kl"]) == [4, 8, 12]
-    assert children_of("sweep") == ("FINISHED", dict.fromkeys(["sweep/0", "sweep/1", "sweep/2"], "FINISHED"))
+    assert children_of("sweep") == ("FINISHED", dict.fromkeys(names, "FINISHED"))
 
     with pytest.raises(SystemExit):
         train(f"{words} seed=5", "sweep")
@@ -47,7 +48,7 @@ def test_a_failed_job_is_marked_and_only_it_is_run_again(capsys, monkeypatch):
 def test_eight_jobs_started_together_on_a_fresh_store_all_appear():
     launcher = "hydra/launcher=joblib hydra.launcher.n_jobs=8"
     finish(start(f"-m {launcher} seed=range(8) {toy('Match')} {SMALL} eval.episodes=0 run_dir=sweep"))
-    assert children_of("sweep") == ("FINISHED", {f"sweep/{job}": "FINISHED" for job in range(8)})
+    assert children_of("sweep") == ("FINISHED", {f"seed={job}": "FINISHED" for job in range(8)})
 
 
 @pytest.mark.slow
@@ -83,3 +84,12 @@ def test_a_sweep_is_evaluated_by_config_across_seeds():
     assert json.loads(Path("evaluation/result.json").read_text())["format"] == 1
     assert refusal(lambda words: evaluate(words, "misfit"), "run=sweep env=gov")
     assert not Path("misfit").exists()
+
+
+def test_the_parent_has_the_results_and_each_child_is_named_by_what_differs():
+    train(f"-m env=gov model=mlp algo=ppo,grpo {SMALL} eval.every=0 logger=mlflow", "sweep")
+    assert children_of("sweep") == ("FINISHED", {"algo=ppo": "FINISHED", "algo=grpo": "FINISHED"})
+    metrics = connect()[0].get_run(run_id_of("sweep")).data.metrics
+    score = metrics["test/gov mixed_urgency_medium/algo.name_grpo/score"]
+    assert score == pytest.approx(mean(result_of("sweep/1"), "score"))
+    assert yaml.safe_load(Path("sweep/1/config.yaml").read_text())["algo"]["group_size"] == "all"  # as tuned for gov

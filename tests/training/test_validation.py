@@ -4,7 +4,7 @@ import numpy as np
 
 from opsarena.algos.progress import Progress
 from opsarena.algos.schedule import Budget
-from opsarena.training.validation import Validation
+from opsarena.training.callbacks.validation import Validation
 
 
 def test_best_prefers_meeting_the_limits_and_then_the_score():

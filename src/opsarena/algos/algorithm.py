@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from opsarena.algos import ranks
-from opsarena.algos.learner import Learner
+from opsarena.algos.learner import Learner, Setup
 from opsarena.algos.losses import approximate_kl, clipped_policy_loss, is_clipped
-from opsarena.algos.progress import Progress
 from opsarena.algos.schedule import scheduled
 from opsarena.algos.settings import RLSettings
 from opsarena.envs.episode_stats import Episodes
-from opsarena.envs.text.batch import AnyBatch, TextBatch
-from opsarena.policies.base import Decisions, Policy, Scores, Terms
+from opsarena.policies.base import Decisions, Scores, Terms
 from opsarena.rollouts.collector import collector_for
 
 SettingsT = TypeVar("SettingsT", bound=RLSettings)
@@ -23,9 +21,9 @@ BatchT = TypeVar("BatchT", bound=Any)
 
 
 class Algorithm(Learner[SettingsT]):
-    def __init__(self, settings: SettingsT, policy: Policy, env: AnyBatch, progress: Progress, seed: int) -> None:
-        super().__init__(settings, policy, progress, seed)
-        self.env = env
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        settings, self.sampler = self.settings, setup.sampler
         self.terms = Terms(bool(settings.entropy_bonus), settings.kl_estimator if settings.kl_penalty else None)
         self.follow_schedules()
 
@@ -33,21 +31,19 @@ class Algorithm(Learner[SettingsT]):
     def play_and_learn(self) -> Decisions:
         """Returns the decisions that were made."""
 
-    def on_fit_start(self) -> None:
-        super().on_fit_start()
-        if self.terms.kl:  # the policy is still the run's first, since a checkpoint is loaded after this
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if self.terms.kl:
             self.policy.keep_reference(base=self.settings.kl_reference == "base")
         shaping = self.settings.illegal_penalty, self.settings.team_spirit
-        self.collector = collector_for(self.env, self.policy, self.seed, self.global_rank, *shaping)
+        self.collector = collector_for(self.env, self.policy, self.seed, self.global_rank, *shaping, self.sampler)
 
     def follow_schedules(self) -> None:
-        settings, share = self.settings, self.progress.fraction
-        self.entropy_bonus = scheduled(settings.entropy_bonus, settings.entropy_schedule, share)
-        left = scheduled(1.0, settings.clip_schedule, share)
+        settings, fraction = self.settings, self.progress.fraction
+        self.entropy_bonus = scheduled(settings.entropy_bonus, settings.entropy_schedule, fraction)
+        left = scheduled(1.0, settings.clip_schedule, fraction)
         self.clip = left * settings.clip, left * (settings.clip_high or settings.clip)
-        self.env.level = self.progress.level
-        if isinstance(self.env, TextBatch):
-            self.env.note_progress(self.progress.iterations, share)
+        self.env.note_progress(self.progress.iterations, fraction)
 
     def iterate(self) -> tuple[int, int, list[Episodes]]:
         self.follow_schedules()
@@ -84,11 +80,10 @@ class Algorithm(Learner[SettingsT]):
         return self.settings.kl_penalty * kl - self.entropy_bonus * entropy
 
     def rank_state(self) -> dict[str, Any]:
-        return {"arena": self.collector.state_dict()}
+        return {"collector": self.collector.state_dict()}
 
     def load_rank_state(self, state: dict[str, Any]) -> None:
-        self.env.level = self.progress.level
-        self.collector.load_state_dict(state["arena"])
+        self.collector.load_state_dict(state["collector"])
 
 
 def _summed(terms: Tensor, weights: Tensor | None) -> Tensor:

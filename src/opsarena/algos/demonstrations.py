@@ -2,22 +2,41 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from opsarena.algos.learner import Setup
+from opsarena.envs.players import user_player
+from opsarena.envs.text.batch import TextBatch
 from opsarena.envs.text.types import Message, Reply, Tool, Turn
 from opsarena.envs.text.view import TextViewBatch
 from opsarena.errors import UsageError
 from opsarena.files import read_text
 from opsarena.policies.llm.samples import Completion, Request, Sample, Samples
+from opsarena.policies.players import as_player
+from opsarena.policies.store import policy_folder, read_policy, require_fit
 from opsarena.rollouts.branches import continuations
-from opsarena.rollouts.collector import RolloutCollector
+from opsarena.rollouts.collector import RolloutCollector, collector_for
 
 if TYPE_CHECKING:
     from opsarena.policies.llm.policy import LanguagePolicy
 
 ROLES = ("system", "user", "assistant", "tool")
+
+
+def examples_for(setup: Setup) -> Samples:
+    settings, env, policy = setup.settings, setup.env, cast("LanguagePolicy", setup.policy)
+    if settings.chat_file:
+        opening = next(iter(env.openings()), None) if isinstance(env, TextBatch) else None
+        return from_chats(settings.chat_file, policy, opening.tools if opening else ())
+    teacher: Any
+    if settings.run:
+        require_fit(source := policy_folder(settings.run), env)
+        teacher = as_player(read_policy(source, policy.device, policy.spec.env), "greedy")
+    else:
+        teacher = user_player(env, settings.function) if settings.function else env.teachers()[settings.teacher]
+    return demonstrated(collector_for(env, policy, setup.seed), policy, teacher, settings.examples, settings.noise)
 
 
 def demonstrated(

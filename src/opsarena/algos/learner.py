@@ -5,20 +5,37 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import count
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import psutil
 import torch
 from lightning import LightningModule
 from torch import Tensor
 
 from opsarena.algos import ranks
-from opsarena.algos.progress import Means, Progress
+from opsarena.algos.progress import Means, Metrics, Progress
 from opsarena.algos.schedule import scheduled
 from opsarena.algos.settings import AlgoSettings
 from opsarena.envs.episode_stats import Episodes
+from opsarena.envs.text.batch import AnyBatch
+from opsarena.errors import UsageError
 from opsarena.policies.base import Policy
+from opsarena.policies.settings import SamplerSettings
 
 SettingsT = TypeVar("SettingsT", bound=AlgoSettings)
+
+MOST_POINTS = 500  # of each training metric; a longer run logs only some of its iterations
+
+
+class Setup(NamedTuple):
+    """What an algorithm is given."""
+
+    settings: Any  # the `algo` section
+    policy: Policy
+    env: AnyBatch
+    progress: Progress
+    seed: int
+    sampler: SamplerSettings | None = None
 
 
 class Learner(LightningModule, ABC, Generic[SettingsT]):
@@ -29,12 +46,16 @@ class Learner(LightningModule, ABC, Generic[SettingsT]):
 
     adam_epsilon = 1e-5
 
-    def __init__(self, settings: SettingsT, policy: Policy, progress: Progress, seed: int) -> None:
+    def __init__(self, setup: Setup) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.settings, self.policy, self.progress, self.seed = settings, policy, progress, seed
-        self.trainable = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+        self.settings: SettingsT = setup.settings
+        self.policy, self.env, self.progress, self.seed = setup.policy, setup.env, setup.progress, setup.seed
+        self.trainable = [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
         self.means = Means()
+        self.epoch_is_over = False
+        self._unlogged: Metrics = {}
+        self._points = -1
 
     @abstractmethod
     def iterate(self) -> tuple[int, int, list[Episodes]]:
@@ -55,25 +76,48 @@ class Learner(LightningModule, ABC, Generic[SettingsT]):
         )
         return self.optimiser
 
-    def on_fit_start(self) -> None:
+    def setup(self, stage: str) -> None:
+        """Lightning calls it before it loads a checkpoint, so the policy is still the run's first."""
         ranks.copy_from_first(self.policy.weights().values())
 
+    def on_train_start(self) -> None:
+        self.flush()
+        self.trainer.should_stop |= self.progress.fraction >= 1  # a finished run that is resumed has nothing to do
+
     def on_train_batch_start(self, *_: Any) -> int | None:
-        """A run that is resumed after its last iteration has nothing left to do."""
-        self.trainer.should_stop = self.progress.fraction >= 1
-        return -1 if self.trainer.should_stop else None
+        return -1 if self.epoch_is_over else None
 
     def training_step(self, tick: int) -> None:
-        started, settings = time.perf_counter(), self.settings
-        learning_rate = scheduled(settings.learning_rate, settings.learning_rate_schedule, self.progress.fraction)
+        started, settings, progress, epoch = time.perf_counter(), self.settings, self.progress, self.progress.epoch
+        learning_rate = scheduled(settings.learning_rate, settings.learning_rate_schedule, progress.fraction)
         self.optimiser.param_groups[0]["lr"] = learning_rate
         self.means = Means()
         self.means.add(1, learning_rate=learning_rate)
 
-        self.progress.record(started, *self.iterate())
-        self.progress.metrics |= self.means.result()
+        progress.record(started, *self.iterate())
+        progress.metrics |= self.means.result()
         self.conclude()
-        self.trainer.should_stop = self.progress.fraction >= 1
+        self.report(progress.metrics)
+        self.trainer.should_stop |= progress.fraction >= 1
+        self.epoch_is_over = progress.epoch != epoch or progress.fraction >= 1
+        if int(progress.fraction * MOST_POINTS) > self._points and not self.epoch_is_over:
+            self.flush()
+
+    def on_train_epoch_end(self) -> None:
+        self.epoch_is_over = False
+        if self._unlogged:
+            self.flush()
+
+    def report(self, metrics: Metrics) -> None:
+        """As `self.log`, which takes half a millisecond a key, longer than a small iteration can spare."""
+        self.trainer.callback_metrics.update(zip(metrics, torch.tensor(list(metrics.values())).unbind(), strict=True))
+        self._unlogged |= metrics
+
+    def flush(self) -> None:
+        self._unlogged["speed/memory_mb"] = psutil.Process().memory_info().rss / 2**20
+        for logger in self.loggers:
+            logger.log_metrics(self._unlogged, self.progress.env_steps)
+        self._unlogged, self._points = {}, int(self.progress.fraction * MOST_POINTS)
 
     def global_count(self, count: float) -> float:
         """Losses are sums divided by this, so the ranks' gradients add up to the gradient of the mean."""
@@ -101,25 +145,26 @@ class Learner(LightningModule, ABC, Generic[SettingsT]):
         elif self.trainer.precision != "16-mixed":  # there, the scaler skips the step and tries a smaller scale
             raise FloatingPointError("The loss or its gradient is NaN or infinite. Try a lower algo.learning_rate.")
 
-    def snapshot(self) -> dict[str, Any]:
-        """All that is needed to go on exactly. Every rank must call it."""
-        return {
-            "policy": self.policy.weights(),
-            "optimiser": self.optimiser.state_dict()["state"],
-            "precision": self.trainer.precision_plugin.state_dict(),
-            "progress": self.progress.state_dict(),
-            "ranks": ranks.gather(self.rank_state()),
-        }
+    def state_dict(self, *_: Any, **__: Any) -> dict[str, Tensor]:  # type: ignore[override]
+        """Without a language model's frozen weights."""
+        return self.policy.weights()
 
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        self.policy.load_weights(snapshot["policy"])
-        self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": snapshot["optimiser"]})
-        if snapshot["precision"]:
-            self.trainer.precision_plugin.load_state_dict(snapshot["precision"])
-        self.progress.load_state_dict(snapshot["progress"])
-        self.load_rank_state(snapshot["ranks"][self.global_rank])
+    def load_state_dict(self, weights: Any, *_: Any, **__: Any) -> None:  # type: ignore[override]
+        self.policy.load_weights(weights)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint |= {"progress": self.progress.counters(), "ranks": ranks.gather(self.rank_state())}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if (saved := len(checkpoint["ranks"])) != self.trainer.world_size:
+            raise UsageError(f"The run had {saved} process(es), and can go on only with as many. Set trainer.devices.")
+        vars(self.progress).update(checkpoint["progress"])
+        self.load_rank_state(checkpoint["ranks"][self.global_rank])
+        # The optimiser's options are this run's own, whose precision may have changed.
+        checkpoint["optimizer_states"][0]["param_groups"] = self.configure_optimizers().state_dict()["param_groups"]
 
     def rank_state(self) -> dict[str, Any]:
+        """Whatever else this rank needs to go on exactly: tensors, arrays and plain values."""
         return {}
 
     def load_rank_state(self, state: dict[str, Any]) -> None:

@@ -10,12 +10,11 @@ from torch.nn.functional import mse_loss
 from opsarena.algos import ranks
 from opsarena.algos.advantages import generalised_advantages
 from opsarena.algos.algorithm import Algorithm
+from opsarena.algos.learner import Setup
 from opsarena.algos.multipliers import Multiplier
-from opsarena.algos.progress import Progress
 from opsarena.algos.scaling import ReturnScaler
 from opsarena.algos.settings import LagrangianSettings, PPOSettings
-from opsarena.envs.text.batch import AnyBatch
-from opsarena.policies.base import Decisions, Policy, rows_of
+from opsarena.policies.base import Decisions, rows_of
 from opsarena.policies.moments import Moments
 from opsarena.rollouts.rollout import Rollout, collect, minibatches
 
@@ -33,12 +32,11 @@ class Batch(NamedTuple):
 
 
 class PPO(Algorithm[PPOSettings]):
-    def __init__(self, settings: PPOSettings, policy: Policy, env: AnyBatch, progress: Progress, seed: int) -> None:
-        super().__init__(settings, policy, env, progress, seed)
-        constrained = progress.cost_limits if isinstance(settings, LagrangianSettings) else {}
-        self.multipliers = {name: Multiplier() for name in constrained}
-        assert policy.spec.values == 1 + len(constrained)
-        self.scaler = ReturnScaler(env.size * len(env.agents), policy.spec.values, settings.gamma)
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        values = self.policy.spec.values  # the return, and for PPO-Lagrangian each cost that has a limit
+        self.multipliers = {name: Multiplier() for name in self.progress.cost_limits if values > 1}
+        self.scaler = ReturnScaler(self.env.size * len(self.env.agents), values, self.settings.gamma)
 
     def play_and_learn(self) -> Decisions:
         self.collector.restart()

@@ -10,10 +10,10 @@ import numpy as np
 from opsarena.algos import ranks
 from opsarena.algos.schedule import Budget
 from opsarena.envs.episode_stats import Episodes, join
-from opsarena.errors import unknown
-from opsarena.simulators.curriculum import Curriculum
 
 Metrics = dict[str, float]
+
+DEFAULT_EPOCHS = 10
 
 
 @dataclass
@@ -21,25 +21,27 @@ class Progress:
     """Totals over all ranks, which therefore agree on every decision taken from them."""
 
     budget: Budget
-    curriculum: Curriculum | None = None
     cost_limits: dict[str, float] = field(default_factory=dict)
+    epoch_steps: int | None = None  # None makes an epoch a tenth of training
 
     iterations: int = field(default=0, init=False)
     env_steps: int = field(default=0, init=False)
     fork_steps: int = field(default=0, init=False)
     train_seconds: float = field(default=0.0, init=False)
     metrics: Metrics = field(default_factory=dict, init=False)  # of the last iteration
+    episodes: Episodes = field(default_factory=dict, init=False)  # that ended in it
 
     @property
     def fraction(self) -> float:
         return self.budget.progress(self.env_steps, self.train_seconds)
 
     @property
-    def level(self) -> int | None:
-        return self.curriculum.level if self.curriculum else None
+    def epoch(self) -> int:
+        """An epoch is, for Lightning and its callbacks, the time between two validations."""
+        return self.env_steps // self.epoch_steps if self.epoch_steps else int(self.fraction * DEFAULT_EPOCHS)
 
     def record(self, started: float, steps: int, fork_steps: int, finished: list[Episodes]) -> None:
-        """Close an iteration that began at `started`, by `time.perf_counter`, and move the curriculum."""
+        """Close an iteration that began at `started`, by `time.perf_counter`."""
         reports = ranks.gather((time.perf_counter() - started, steps, fork_steps, finished))
         all_seconds, all_steps, all_fork_steps, all_finished = zip(*reports, strict=True)
         self.iterations += 1
@@ -47,13 +49,9 @@ class Progress:
         self.fork_steps += sum(all_fork_steps)
         self.train_seconds += max(all_seconds)
         self.metrics = {"speed/steps_per_second": sum(all_steps) / max(all_seconds)}
-        episodes = join([batch for batches in all_finished for batch in batches])
-        if episodes:
-            self.metrics |= self._episode_metrics(episodes)
-        if self.curriculum:
-            self.metrics["curriculum/level"] = self.curriculum.level
-            judged = self._judged(episodes, self.curriculum) if episodes else np.zeros(0)
-            self.curriculum.update(float(judged.sum()), len(judged), self.fraction)
+        self.episodes = join([batch for batches in all_finished for batch in batches])
+        if self.episodes:
+            self.metrics |= self._episode_metrics(self.episodes)
 
     def _episode_metrics(self, episodes: Episodes) -> Metrics:
         unlogged = ("level", "decisions", "illegal")
@@ -64,24 +62,8 @@ class Progress:
             metrics[f"violations/{name}"] = max(0.0, metrics.setdefault(f"train/costs/{name}", 0.0) - limit)
         return metrics
 
-    @staticmethod
-    def _judged(episodes: Episodes, curriculum: Curriculum) -> np.ndarray:
-        """The curriculum's metric, for the episodes that were begun at its present level."""
-        columns = {name.removeprefix("metrics/"): column for name, column in episodes.items()}
-        if curriculum.metric not in columns:
-            raise unknown("env.curriculum.metric", curriculum.metric, columns)
-        return columns[curriculum.metric][episodes["level"] == curriculum.level]
-
     def counters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("iterations", "env_steps", "fork_steps", "train_seconds")}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"counters": self.counters(), "curriculum": self.curriculum and self.curriculum.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state["counters"])
-        if self.curriculum:
-            self.curriculum.load_state_dict(state["curriculum"])
 
 
 class Means:

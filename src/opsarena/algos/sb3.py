@@ -1,23 +1,20 @@
 """sb3-contrib's own trainers, as a reference. They learn in our environments and hand over their weights."""
 
-import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from sb3_contrib import MaskablePPO, RecurrentPPO
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from opsarena.algos.learner import Learner, Setup
 from opsarena.algos.progress import Progress
 from opsarena.algos.schedule import scheduled
 from opsarena.algos.settings import SB3Settings
-from opsarena.envs.batch import BatchEnv
-from opsarena.policies.base import Policy
-from opsarena.policies.networks.architectures import ACTIVATIONS
+from opsarena.envs.episode_stats import Episodes
+from opsarena.policies.networks.mlp import ACTIVATIONS
 from opsarena.policies.networks.policy import NetworkPolicy
 from opsarena.rollouts.collector import RolloutCollector
 
@@ -28,7 +25,6 @@ METRICS = {
     "approx_kl": "kl",
     "clip_fraction": "clipped",
     "explained_variance": "explained_variance",
-    "learning_rate": "learning_rate",
 }
 
 
@@ -142,49 +138,27 @@ def export(source: Any, policy: NetworkPolicy) -> None:
         policy.log_std.copy_(source.log_std)
 
 
-class _Iterations(BaseCallback):
-    """Closes an iteration when the next rollout starts, which is when its updates are done."""
+class SB3(Learner[SB3Settings]):
+    """An iteration is one rollout of sb3-contrib's, and its updates. The weights are then copied into `policy`."""
 
-    def __init__(
-        self, settings: SB3Settings, env: CollectorVecEnv, progress: Progress, report: Callable[[], None]
-    ) -> None:
-        super().__init__()
-        self.settings, self.env, self.progress, self.report = settings, env, progress, report
-        self.started = time.perf_counter()
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        assert isinstance(self.policy, NetworkPolicy)
+        self.collector = RolloutCollector(
+            self.env, self.policy, self.seed, illegal_penalty=self.settings.illegal_penalty
+        )
+        self.vec_env = CollectorVecEnv(self.collector, self.policy)
+        self.peer = build_trainer(self.settings, self.vec_env, self.progress, self.seed)
 
-    def _on_rollout_start(self) -> None:
-        model: Any = self.model
-        collector, policy, progress = self.env.collector, self.env.policy, self.progress
-        export(model.policy, policy)
-        if collector.steps:
-            if policy.normaliser is not None:
-                policy.normaliser.update(torch.cat(self.env.seen))
-                model._last_obs = policy.normalised(self.env.seen[-1]).cpu().numpy()
-            self.env.seen.clear()
-            progress.record(self.started, *collector.take_counts())
-            logged = self.logger.name_to_value
-            progress.metrics |= {f"update/{ours}": float(logged[f"train/{theirs}"]) for theirs, ours in METRICS.items()}
-        self.report()
-        collector.env.level = progress.level
-        model.ent_coef = scheduled(self.settings.entropy_bonus, self.settings.entropy_schedule, progress.fraction)
-        model.ent_coef *= self.settings.gaussian_entropy if policy.env_spec.low else 1.0
-        self.started = time.perf_counter()
-
-    def _on_step(self) -> bool:
-        return self.progress.fraction < 1
-
-
-def train_with_sb3(
-    settings: SB3Settings,
-    policy: Policy,
-    env: BatchEnv,
-    progress: Progress,
-    seed: int,
-    report: Callable[[], None],
-) -> None:
-    """Leaves the trained weights in `policy`. `report` is called before the first iteration and after each."""
-    assert isinstance(policy, NetworkPolicy)
-    env.level = progress.level
-    vec_env = CollectorVecEnv(RolloutCollector(env, policy, seed, illegal_penalty=settings.illegal_penalty), policy)
-    trainer = build_trainer(settings, vec_env, progress, seed)
-    trainer.learn(2**62, callback=_Iterations(settings, vec_env, progress, report), log_interval=None)
+    def iterate(self) -> tuple[int, int, list[Episodes]]:
+        settings, peer, policy, seen = self.settings, self.peer, self.vec_env.policy, self.vec_env.seen
+        peer.ent_coef = scheduled(settings.entropy_bonus, settings.entropy_schedule, self.progress.fraction)
+        peer.ent_coef *= settings.gaussian_entropy if policy.env_spec.low else 1.0
+        peer.learn(1, reset_num_timesteps=False, log_interval=None)
+        export(peer.policy, policy)
+        if policy.normaliser is not None:
+            policy.normaliser.update(torch.cat(seen))
+            peer._last_obs = policy.normalised(seen[-1]).cpu().numpy()
+        seen.clear()
+        self.means.add(1, **{ours: peer.logger.name_to_value[f"train/{theirs}"] for theirs, ours in METRICS.items()})
+        return self.collector.take_counts()

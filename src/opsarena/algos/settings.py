@@ -2,17 +2,25 @@
 
 import re
 from dataclasses import field
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import AfterValidator
 
+from opsarena.parts import Named, Part
 from opsarena.settings import Count, NonNegative, Positive, Share, one_of, settings
 
 Schedule = Annotated[str, one_of("constant", "linear", "cosine")]  # the last two end at zero
 
 
 @settings
-class AlgoSettings:
+class AlgoSettings(Part):
+    built_in: ClassVar = {
+        **dict.fromkeys(("ppo", "ppo_lag", "reinforce"), "opsarena.algos.ppo.PPO"),
+        "grpo": "opsarena.algos.grpo.GRPO",
+        "sft": "opsarena.algos.sft.SFT",
+        **dict.fromkeys(("sb3_maskable", "sb3_recurrent"), "opsarena.algos.sb3.SB3"),
+    }
+
     name: str
     envs: Count = 16  # on each rank
     epochs: Count = 4  # passes over each rollout
@@ -22,6 +30,31 @@ class AlgoSettings:
     temperature: Positive = 1.0
     # Added to the environment's own limits; None lifts one. Only `ppo_lag` trains to meet them.
     cost_limits: dict[str, float | None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not self.is_outside and self._target_ not in (None, self.built_in.get(self.name)):
+            raise ValueError(f"{self.class_name} has settings of its own. Choose it with algo=NAME")
+        self.named(self.name)
+
+    @property
+    def label(self) -> str:
+        return self.class_name if self.is_outside else self.name
+
+    @property
+    def batch_envs(self) -> int:
+        """How many episodes run side by side."""
+        return self.envs
+
+    @property
+    def resumable(self) -> bool:
+        return True
+
+    def values(self, costs: int) -> int:
+        """The critic's outputs, where so many costs have limits."""
+        return 0
+
+    def heuristic_uses(self) -> list[str]:
+        return []
 
 
 @settings
@@ -51,6 +84,9 @@ class PPOSettings(RLSettings):
     target_kl: Positive | None = None  # an iteration's updates stop at 1.5 times this
     normalise_rewards: bool = True
 
+    def values(self, costs: int) -> int:
+        return 1
+
 
 @settings
 class LagrangianSettings(PPOSettings):
@@ -60,6 +96,9 @@ class LagrangianSettings(PPOSettings):
     integral: NonNegative = 0.05
     derivative: NonNegative = 0.0
     max_multiplier: Positive = 100.0
+
+    def values(self, costs: int) -> int:
+        return 1 + costs
 
 
 @settings
@@ -73,6 +112,7 @@ class ReinforceSettings(PPOSettings):
     gae_lambda: Share = 1.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if (self.rollout_steps, self.epochs, self.minibatches, self.gae_lambda) != (None, 1, 1, 1):
             raise ValueError(
                 "REINFORCE makes one update from whole episodes. For rollout_steps, epochs, minibatches or "
@@ -84,6 +124,10 @@ class ReinforceSettings(PPOSettings):
 class SB3Settings(PPOSettings):
     name: Annotated[str, one_of("sb3_maskable", "sb3_recurrent")] = "sb3_maskable"
     rollout_steps: Count = 128
+
+    @property
+    def resumable(self) -> bool:
+        return False
 
 
 def _group_size(size: int | str) -> int | str:
@@ -109,6 +153,13 @@ class GRPOSettings(RLSettings):
     average: Annotated[str, one_of("sequence", "token", "constant")] = "sequence"
     skip_cut_off: bool = False  # replies that ran out of tokens count in their groups, but not in the loss
 
+    @property
+    def batch_envs(self) -> int:
+        return self.envs * (int(self.group_size) if self.groups == "episode" and self.group_size != "all" else 1)
+
+    def heuristic_uses(self) -> list[str]:
+        return ["continuation"] * ((self.groups, self.continuation) == ("branch", "heuristic"))
+
 
 @settings
 class SFTSettings(AlgoSettings):
@@ -129,3 +180,22 @@ class SFTSettings(AlgoSettings):
     @property
     def run(self) -> str | None:
         return None if self.teacher in ("heuristic", "answers") or self.chat_file or self.function else self.teacher
+
+    def heuristic_uses(self) -> list[str]:
+        return ["teacher"] * (self.teacher == "heuristic")
+
+    def outside_code(self) -> Named:
+        yield from super().outside_code()
+        if self.function:
+            yield ("teacher",), self.teacher
+
+
+ALGORITHMS: dict[str, type[AlgoSettings]] = {
+    "ppo": PPOSettings,
+    "ppo_lag": LagrangianSettings,
+    "grpo": GRPOSettings,
+    "reinforce": ReinforceSettings,
+    "sft": SFTSettings,
+    "sb3_maskable": SB3Settings,
+    "sb3_recurrent": SB3Settings,
+}

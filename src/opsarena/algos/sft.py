@@ -3,23 +3,23 @@
 import numpy as np
 import torch
 
-from opsarena.algos.learner import Learner
-from opsarena.algos.progress import Progress
+from opsarena.algos.demonstrations import examples_for
+from opsarena.algos.learner import Learner, Setup
 from opsarena.algos.schedule import Budget
 from opsarena.algos.settings import SFTSettings
 from opsarena.envs.episode_stats import Episodes
-from opsarena.policies.base import Policy, Terms
+from opsarena.policies.base import Terms
 from opsarena.policies.llm.samples import Samples
 
 
 class SFT(Learner[SFTSettings]):
     adam_epsilon = 1e-8
 
-    def __init__(self, settings: SFTSettings, policy: Policy, examples: Samples, progress: Progress, seed: int) -> None:
-        super().__init__(settings, policy, progress, seed)
-        self.examples = examples
-        shown, limits = examples.rows * settings.epochs, progress.budget
-        progress.budget = Budget(min(shown, limits.total_steps or shown), limits.max_minutes)
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.examples = examples_for(setup)
+        shown, limits = self.examples.rows * self.settings.epochs, self.progress.budget
+        self.progress.budget = Budget(min(shown, limits.total_steps or shown), limits.max_minutes)
 
     def iterate(self) -> tuple[int, int, list[Episodes]]:
         """The order follows from the seed and the count of steps, so there is no state to save."""

@@ -12,7 +12,6 @@ from openenv.core.env_server import Action, Environment, Observation, State, cre
 from pydantic import Field, create_model
 
 from opsarena.envs.adapters.schema import as_json, schema_of
-from opsarena.envs.factory import env_label, make_array_env, make_text_view, takes_text
 from opsarena.envs.seeds import training_seeds
 from opsarena.envs.settings import EnvSettings
 from opsarena.envs.spaces import Spaces
@@ -43,8 +42,8 @@ class Session(Environment):
 
     def __init__(self, settings: EnvSettings) -> None:
         super().__init__()
-        self.env = make_array_env(settings, 1)
-        self.view = make_text_view(settings, self.env.spaces)
+        self.env = settings.make_arrays(1)
+        self.view = settings.text_view(self.env.spaces)
         self._actions = jsonschema.Draft202012Validator(schema_of(_team_space(self.env.spaces, "action_space")))
         self._rng, self._state = np.random.default_rng(), State()
 
@@ -108,9 +107,9 @@ class Session(Environment):
 
 
 def create_server(settings: EnvSettings, sessions: int) -> FastAPI:
-    if takes_text(settings):
+    if settings.takes_text():
         raise UsageError(
-            f"{env_label(settings)} is a text task, and only environments with numeric or categorical actions "
+            f"{settings.label} is a text task, and only environments with numeric or categorical actions "
             "can be served. Train on it directly, with the same env settings."
         )
     with closing(Session(settings)) as sample:

@@ -1,4 +1,4 @@
-"""Hydra's side of the config: the schemas, the defaults that suit a run, and readable errors."""
+"""Hydra's side of the config: the schemas, the words of a command line, and readable errors."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,42 +8,64 @@ from typing import Any
 
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException
+from hydra.initialize import get_gh_backup, restore_gh_from_backup
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
-from opsarena.envs.factory import for_a_language_model, takes_text, with_files_read
-from opsarena.envs.settings import AdapterSettings, RemoteSettings, SimulatorSettings
-from opsarena.envs.text.settings import GameSettings, PromptsSettings
+from opsarena.algos.settings import ALGORITHMS
+from opsarena.cli.tuning import tuning_overrides
+from opsarena.envs.adapters.settings import AdapterSettings, RemoteSettings
+from opsarena.envs.text.settings import GameSettings, PromptsSettings, TextEnvSettings
 from opsarena.errors import UsageError, unknown
-from opsarena.evaluation.settings import EvalSettings
+from opsarena.keys import unknown_key
+from opsarena.parts import Part, keys_of, located
 from opsarena.policies.settings import LanguageSettings, NetworkSettings
-from opsarena.training.config import ALGORITHMS, HubSettings, LoggerSettings, RunConfig, TrainerSettings, parse_env
+from opsarena.settings import settings
+from opsarena.simulators.settings import SimulatorSettings
+from opsarena.training.config import SECTIONS, RunConfig
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries `conf` inside the package; a checkout has it at the top.
 CONF = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf")
 
-SCHEMAS: dict[str, dict[str, type]] = {
-    "env": {
-        "simulator": SimulatorSettings,
-        "foreign": AdapterSettings,
-        "remote": RemoteSettings,
-        "prompts": PromptsSettings,
-        "game": GameSettings,
-    },
-    "algo": dict(ALGORITHMS),
-    "model": {"network": NetworkSettings, "language": LanguageSettings},
-    "trainer": {"trainer": TrainerSettings},
-    "logger": {"logger": LoggerSettings},
-    "eval": {"eval": EvalSettings},
-    "hub": {"hub": HubSettings},
+
+@settings
+class TrainCommand(RunConfig):
+    trust_code: bool = False  # of the saved policies that the run reads; it is never saved
+
+
+SCHEMAS: dict[str, type] = {
+    "simulator": SimulatorSettings,
+    "foreign": AdapterSettings,
+    "remote": RemoteSettings,
+    "prompts": PromptsSettings,
+    "game": GameSettings,
+    "text": TextEnvSettings,
+    "network": NetworkSettings,
+    "language": LanguageSettings,
+    **ALGORITHMS,
+    **SECTIONS,
 }
-GROUPS = ("env", "algo", "model", "trainer", "logger", "experiment", "debug")
+GROUPS = ("env", "algo", "model", "sampler", "trainer", "logger", "callbacks", "experiment", "debug")
+# A `_target_` on the command line brings the settings that its base class needs, unless its group is chosen too.
+CHOICES_BY_BASE = {
+    "env": {
+        "Simulator": "simulator",
+        "TextEnv": "text",
+        "PromptsBatch": "prompts",
+        "Env": "gym",
+        "ParallelEnv": "pettingzoo",
+        "AECEnv": "pettingzoo",
+    },
+    "model": {"Network": "mlp", "LanguagePolicy": "smollm2_135m"},
+    "algo": {"GRPO": "grpo", "SFT": "sft"},
+}
 _BARE_PATH = re.compile(
     r"""^(run|run_dir|resume|init_from|vec_normalize|(?:\w+\.)?url|model\.name|env\.data|env\.\w+_file)=(?!null$)([^'"\[,\\]+)$"""
 )
-# The sections whose keys the user names.
+# The sections whose keys the user names, and Lightning's options, which its users write with a `+`.
 OPEN_SECTIONS = (
     "env.kwargs.",
     "env.scenario.",
@@ -53,38 +75,9 @@ OPEN_SECTIONS = (
     "eval.endpoints.",
     "algo.cost_limits.",
     "eval.baselines.",
+    "callbacks.",
+    "trainer.",
 )
-
-
-def _suit(choices: Any, *, _root_: DictConfig) -> Any:
-    """`${suit:{simulator: A, foreign: B, language: C}}` is the value for this kind of run.
-
-    The first entry that applies wins: `text` (the environment takes a model's own words), `written` (replies are not
-    picked from a list), `sampled` (GRPO's groups cannot be every action), `language`, the environment's own name, and
-    then its kind.
-    """
-    if "text" in choices and _takes_text(_root_):
-        return choices["text"]
-    free = getattr(_root_.model, "decoding", "") == "free"
-    if "written" in choices and free:
-        return choices["written"]
-    if "sampled" in choices and (free or _root_.algo.groups == "episode"):
-        return choices["sampled"]
-    kind = "simulator" if "task" in _root_.env.keys() else "foreign"  # noqa: SIM118
-    return next(choices[key] for key in (_root_.model.kind, _root_.env.name, kind) if key in choices)
-
-
-def _takes_text(config: DictConfig) -> bool:
-    """An adapted environment has to be opened to find out, which is done once."""
-    if config.model.kind != "language":
-        return False
-    known = OmegaConf.get_cache(config)["takes_text"]
-    if (key := str(env := resolved(config.env))) not in known:
-        settings = parse_env(env)
-        if isinstance(settings, RemoteSettings):
-            settings = for_a_language_model(with_files_read(settings))
-        known[key] = takes_text(settings)
-    return known[key]
 
 
 def choices_of(group: str) -> list[str]:
@@ -96,11 +89,20 @@ def group_list() -> str:
     return "\n".join(f"  {group}: {', '.join(choices_of(group))}" for group in GROUPS)
 
 
-OmegaConf.register_new_resolver("suit", _suit, replace=True)
-ConfigStore.instance().store("run", RunConfig, group="schema", package="_global_")
-for _schemas in SCHEMAS.values():
-    for _name, _schema in _schemas.items():
-        ConfigStore.instance().store(_name, _schema, group="schema")
+def _store_schemas() -> None:
+    """They are open while the files merge, so that one can add the keys of an outside class, and are then closed."""
+    store, closed = ConfigStore.instance().store, OmegaConf.create()
+    for name, schema in SCHEMAS.items():
+        OmegaConf.set_struct(node := OmegaConf.structured(schema), False if issubclass(schema, Part) else None)
+        store(name, node, group="schema")
+    for group in ("env", "algo", "model", "sampler", "logger"):
+        closed[group] = {}
+        OmegaConf.set_struct(closed[group], True)
+    store("run", TrainCommand, group="schema", package="_global_")
+    store("closed", closed, group="schema", package="_global_")
+
+
+_store_schemas()
 
 
 def for_hydra(arguments: Sequence[str]) -> list[str]:
@@ -112,14 +114,45 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
     return [_BARE_PATH.sub(r"\1='\2'", word) for word in words]
 
 
+def with_groups(words: Sequence[str]) -> list[str]:
+    values, implied = dict(word.lstrip("+").partition("=")[::2] for word in words), []
+    for group, choices in CHOICES_BY_BASE.items():
+        target = values.get(f"{group}._target_", ",")
+        if "," not in target and not values.keys() & {group, "experiment"}:
+            bases = [base.__name__ for base in getattr(located(group, target), "__mro__", ())]
+            implied += [f"{group}={choices[base]}" for base in bases if base in choices][:1]
+    if {"env=gym", "env=pettingzoo"} & {*implied, *words} and "env._target_" in values and "env.id" not in values:
+        implied.append("env.id=_target_")
+    return [*implied, *words]
+
+
+def tuning_for(words: Sequence[str], config_name: str = "train") -> list[str]:
+    """The overrides that choose the tuned defaults. Hydra must have been initialised."""
+    return tuning_overrides(compose(config_name, list(words), return_hydra_config=True), Path(CONF))
+
+
 def resolved(config: DictConfig) -> dict[str, Any]:
     return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
 
 
+@contextmanager
+def our_hydra() -> Iterator[None]:
+    """The caller may be a Hydra application itself."""
+    theirs = get_gh_backup()
+    GlobalHydra.instance().clear()
+    try:
+        with readable_errors(), initialize_config_dir(CONF, version_base="1.3"):
+            yield
+    finally:
+        restore_gh_from_backup(theirs)
+
+
 def composed(arguments: Sequence[str]) -> dict[str, Any]:
-    """The training config for these overrides, as plain data."""
-    with readable_errors(), initialize_config_dir(CONF, version_base="1.3"):
-        return resolved(compose("train", for_hydra(arguments)))
+    """The training config for these overrides, as plain data. It has `trust_code` only if that is set."""
+    words = for_hydra(with_groups(arguments))
+    with our_hydra():
+        data = resolved(compose("train", [*tuning_for(words), *words]))
+    return {key: value for key, value in data.items() if value or key != "trust_code"}
 
 
 @contextmanager
@@ -132,25 +165,11 @@ def readable_errors() -> Iterator[None]:
     except MissingMandatoryValue as error:
         raise UsageError(f"{error.full_key} needs a value: pass {error.full_key}=...") from error
     except (HydraException, OmegaConfBaseException) as error:
-        raise _explained(error) from error
-
-
-def _explained(error: BaseException) -> UsageError:
-    cause = error.__cause__ or error.__context__ or error
-    inner: BaseException | None = cause
-    while isinstance(inner, OmegaConfBaseException):
-        inner = inner.__cause__ or inner.__context__
-    if isinstance(inner, UsageError):  # from `suit`
-        return inner
-    text = str(error)
-    if match := re.match(r"Could not override '(.+?)'", text):
-        section, _, _ = match[1].rpartition(".")
-        kind = getattr(cause, "object_type", None)
-        keys = [
-            *getattr(kind, "__dataclass_fields__", ()),
-            *([] if section else ["experiment", "debug", "resume"]),
-        ]
-        return unknown("key", match[1], [f"{section}.{key}".lstrip(".") for key in keys])
-    if isinstance(cause, OmegaConfBaseException):
-        return UsageError(f"{cause.full_key}: {str(cause).splitlines()[0]}")
-    return UsageError(" ".join(text.splitlines()[:2]))
+        cause = error.__cause__ or error.__context__ or error
+        if isinstance(cause, ConfigAttributeError | ConfigKeyError):
+            known = keys_of(cause.object_type)
+            more = [] if "." in str(cause.full_key) else ["experiment", "debug", "resume"]
+            raise unknown_key(str(cause.full_key), [*known, *more]) from error
+        if isinstance(cause, OmegaConfBaseException):
+            raise UsageError(f"{cause.full_key}: {str(cause).splitlines()[0]}") from error
+        raise UsageError(" ".join(str(error).splitlines()[:2])) from error

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from opsarena.cli.process import print_warnings, tune_memory
+from opsarena.cli.process import print_warnings, start_quickly
 from opsarena.errors import Stopped, UsageError
 
 USAGE = 2
@@ -15,7 +15,7 @@ USAGE = 2
 @contextmanager
 def exit_status() -> Iterator[None]:
     """2 for the user's mistake, 128 plus the signal for a stop; anything else keeps its traceback."""
-    tune_memory()
+    start_quickly()
     print_warnings()
     try:
         yield

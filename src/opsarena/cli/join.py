@@ -9,6 +9,7 @@ from contextlib import suppress
 from opsarena.cli.exits import exit_status
 from opsarena.errors import Stopped
 from opsarena.training.config import parse_config
+from opsarena.training.outside_code import FOR_TRAINING, trusting_config
 
 
 def _exit_with_starter() -> None:
@@ -17,9 +18,10 @@ def _exit_with_starter() -> None:
 
 
 if __name__ == "__main__":
-    config = parse_config(json.loads(sys.stdin.readline()))
+    message = json.loads(sys.stdin.readline())
+    config = parse_config(message["config"])
     threading.Thread(target=_exit_with_starter, daemon=True).start()
-    with exit_status(), suppress(Stopped):  # the first rank reports a stop
+    with exit_status(), trusting_config(config, FOR_TRAINING, message["trust_code"]), suppress(Stopped):
         from opsarena.training.run import join
 
-        join(config)
+        join(config)  # the first rank reports a stop

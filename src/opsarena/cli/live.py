@@ -19,10 +19,10 @@ from pydantic import Field
 from opsarena.cli.exits import exit_status
 from opsarena.cli.options import asked_for_help, environment, options, take
 from opsarena.endpoint import Endpoint, EndpointSettings
-from opsarena.envs.settings import SimulatorSettings
 from opsarena.errors import UsageError
 from opsarena.folder import RunFolder
 from opsarena.settings import Natural, settings
+from opsarena.simulators.settings import SimulatorSettings
 
 
 @settings

@@ -9,10 +9,10 @@ from typing import Annotated, Any, TypeVar
 from pydantic import Field
 
 from opsarena.cli.composing import composed
+from opsarena.env_kinds import parse_env
 from opsarena.envs.settings import EnvSettings
 from opsarena.errors import UsageError, checking, unknown
 from opsarena.settings import settings
-from opsarena.training.config import parse_env
 
 T = TypeVar("T")
 
@@ -46,9 +46,8 @@ def take(words: list[str], *beginnings: str) -> list[str]:
 
 
 def environment(words: Sequence[str]) -> EnvSettings:
-    from opsarena.envs.factory import with_files_read  # Numba, which `--help` should not wait for
 
-    return with_files_read(parse_env(composed(words)["env"]))
+    return parse_env(composed(words)["env"]).self_contained()
 
 
 def options(kind: type[T], words: Sequence[str], section: str = "") -> T:

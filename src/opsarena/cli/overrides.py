@@ -7,6 +7,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from opsarena.cli.composing import OPEN_SECTIONS, for_hydra, readable_errors
 from opsarena.errors import UsageError, unknown
+from opsarena.keys import unknown_key
 
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
@@ -20,6 +21,13 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
     return values
 
 
+def fixed_keys(words: Sequence[str]) -> list[str]:
+    """Those that a sweep does not vary."""
+    with readable_errors():
+        overrides = OverridesParser.create().parse_overrides(for_hydra(words))
+    return [override.key_or_group for override in overrides if not override.is_sweep_override()]
+
+
 def apply_overrides(data: dict[str, Any], overrides: dict[str, Any]) -> None:
     for key, value in overrides.items():
         *path, last = key.split(".")
@@ -31,7 +39,7 @@ def apply_overrides(data: dict[str, Any], overrides: dict[str, Any]) -> None:
         if not isinstance(section, dict):
             raise unknown("key", key, data)
         if last not in section and not key.startswith(OPEN_SECTIONS):
-            raise unknown("key", key, [".".join([*path, name]) for name in section])
+            raise unknown_key(key, section)
         section[last] = value
 
 

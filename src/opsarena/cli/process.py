@@ -1,20 +1,38 @@
 """Settings for a whole process, which a command makes and the library leaves alone."""
 
-import ctypes
 import gc
 import logging
-import platform
+import sys
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec
+from typing import Any
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+# All that Lightning takes from TorchMetrics as it is imported, and the modules that have them.
+_LIGHT_PARTS = {"Metric": "metric", "MetricCollection": "collections", "__version__": "__about__"}
 
 
-def tune_memory() -> None:
+def start_quickly() -> None:
     gc.set_threshold(200_000)  # collecting as often as usual would add seconds to importing PyTorch and Lightning
-    if platform.libc_ver()[0] == "glibc":
-        # Keep freed memory, or each update would hand its tensors back to the system and the next fault them in.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it allows
-        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    _defer_torchmetrics()
+
+
+def _defer_torchmetrics() -> None:
+    """Its `__init__` imports every metric, and for those Transformers and SciPy. That now waits until one is used."""
+    if "torchmetrics" in sys.modules or not ((spec := find_spec("torchmetrics")) and spec.loader):
+        return
+    package = sys.modules["torchmetrics"] = module_from_spec(spec)
+
+    def attribute(name: str) -> Any:
+        if name in _LIGHT_PARTS:
+            import_module("torchmetrics.utilities")  # first, as the package itself has it, or the two would clash
+            return getattr(import_module(f"torchmetrics.{_LIGHT_PARTS[name]}"), name)
+        if name.startswith("_") and name != "__all__":
+            raise AttributeError(name)
+        del vars(package)["__getattr__"]
+        spec.loader.exec_module(package)  # type: ignore[union-attr]
+        return getattr(package, name)
+
+    vars(package).update(__getattr__=attribute, _logger=logging.getLogger("torchmetrics"))
 
 
 def print_warnings() -> None:

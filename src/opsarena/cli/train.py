@@ -2,26 +2,28 @@
 
 import os
 import sys
+from argparse import ArgumentParser
+from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from opsarena.algos.settings import SB3Settings
-from opsarena.cli.composing import CONF, composed, for_hydra, group_list, readable_errors, resolved
+from opsarena.cli import composing
 from opsarena.cli.exits import exit_status
-from opsarena.cli.overrides import apply_overrides, parse_overrides, take_trust
+from opsarena.cli.overrides import apply_overrides, fixed_keys, parse_overrides, take_trust
 from opsarena.errors import UsageError
 from opsarena.folder import RunFolder
+from opsarena.parts import as_data
 from opsarena.tracking.mlflow_store import finish_parent
 from opsarena.training import sweep
 from opsarena.training.config import RunConfig, parse_config, read_config
-from opsarena.training.outside_code import require_trust
+from opsarena.training.outside_code import FOR_TRAINING, require_trust, trusting_config
 
 HELP = """Train a policy, then compare it with baselines on the same test episodes.
 
@@ -32,8 +34,18 @@ HELP = """Train a policy, then compare it with baselines on the same test episod
 Groups:
 {groups}
 
-To see every key and its default for your choices, add: --cfg job --resolve"""
-CHANGEABLE_ON_RESUME = ("total_steps", "max_minutes", "eval.", "trainer.", "logger.", "hub.", "env.workers", "env.url")
+To see every key and its default for your choices, add: --cfg job"""
+CHANGEABLE_ON_RESUME = (
+    "total_steps",
+    "max_minutes",
+    "eval.",
+    "trainer.",
+    "logger.",
+    "callbacks.",
+    "hub.",
+    "env.workers",
+    "env.url",
+)
 # Optuna's plugin would minimise, and its trials must come in the same order for a sweep to be resumed.
 OPTUNA = ("hydra.sweeper.direction=maximize", "hydra.sweeper.sampler.seed=0")
 
@@ -42,40 +54,78 @@ def main() -> None:
     arguments = sys.argv[1:]
     with exit_status():
         if {"-h", "--help"} & set(arguments):  # Hydra's own help takes seconds to compose
-            print(HELP.format(groups=group_list()))
+            print(HELP.format(groups=composing.group_list()))
         elif any(word.startswith("resume=") for word in arguments):
-            _resume(arguments)
+            run(arguments)
         elif {"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments):
             _sweep(arguments)
         elif any(word.startswith("-") or "hydra" in word for word in arguments):
-            _run_hydra(arguments)
-        else:  # Hydra's own entry point would compose the config twice
-            _train(parse_config(composed(arguments)))
+            _run_hydra(_tuned(arguments))
+        else:  # Hydra's own entry point would compose the config twice more
+            run(arguments)
 
 
-def _train(config: RunConfig, folder: RunFolder | None = None) -> None:
+def run(words: Sequence[str]) -> RunFolder:
+    """One run, new or resumed."""
+    if any(word.startswith("resume=") for word in words):
+        return _resume(words)
+    return _train(*_parsed(composing.composed(words)))
+
+
+def _parsed(data: dict[str, Any]) -> tuple[RunConfig, bool]:
+    trust = take_trust(data)
+    return parse_config(data), trust
+
+
+def _train(config: RunConfig, trust: bool, folder: RunFolder | None = None) -> RunFolder:
     from opsarena.training.run import train
 
-    train(config, folder)
+    with trusting_config(config, FOR_TRAINING, trust):
+        return train(config, folder)
+
+
+def _tuned(arguments: list[str]) -> list[str]:
+    """With the tuned defaults chosen, for `--cfg` and `--info`, which Hydra answers without running a job."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd")
+    for flags in (["--cfg", "-c"], ["--info", "-i"]):
+        parser.add_argument(*flags, nargs="?", const="all")
+    given, rest = parser.parse_known_args(arguments)
+    if not (given.cfg or given.info):
+        return arguments
+    words = composing.for_hydra(composing.with_groups([word for word in rest if "=" in word and word[0] != "-"]))
+    words += [f"hydra.searchpath=['file://{Path(given.config_dir).absolute()}']"] if given.config_dir else []
+    with composing.our_hydra():
+        return [*composing.tuning_for(words), *arguments]
 
 
 def _run_hydra(arguments: list[str]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its errors to us
-    sys.argv[1:] = for_hydra(arguments)
-    with readable_errors():
+    sys.argv[1:] = _together(composing.for_hydra(composing.with_groups(arguments)))
+    with composing.readable_errors():
         _job()
 
 
-@hydra.main(config_path=CONF, config_name="train", version_base="1.3")
-def _job(chosen: DictConfig) -> float | None:
-    def make_config() -> RunConfig:
-        with readable_errors():
-            return parse_config(resolved(chosen))
+def _together(arguments: list[str]) -> list[str]:
+    """Hydra takes overrides only if no flag comes between them."""
+    return sorted(arguments, key=lambda word: "=" not in word or word[0] == "-")
+
+
+@hydra.main(config_path=composing.CONF, config_name="train", version_base="1.3")
+def _job(untuned: DictConfig) -> float | None:
+    job = HydraConfig.get()
+
+    def make_config() -> tuple[RunConfig, bool]:
+        words = [*job.overrides.task, *(word for word in job.overrides.hydra if word.startswith("hydra.searchpath"))]
+        with composing.readable_errors():
+            tuning = composing.tuning_for(words, str(job.job.config_name))
+            return _parsed(composing.resolved(hydra.compose(job.job.config_name, [*tuning, *words])))
 
     with exit_status():  # again, since Hydra adds to any error, and a launcher may have brought us to another process
-        if HydraConfig.get().mode == RunMode.MULTIRUN:
-            return sweep.run_job(make_config, RunFolder(Path(HydraConfig.get().runtime.output_dir)))
-        _train(make_config())
+        if job.mode == RunMode.MULTIRUN:
+            name = " ".join(word.lstrip("+") for word in job.job.override_dirname.split(" "))
+            return sweep.run_job(make_config, RunFolder(Path(job.runtime.output_dir)), name)
+        _train(*make_config())
     return None
 
 
@@ -93,7 +143,8 @@ def _sweep(arguments: list[str]) -> None:
     sweep.require_sweep_folder(folder.path)
     status = "KILLED"
     try:
-        _run_hydra(flags + words)
+        fixed = fixed_keys(composing.with_groups([word for word in words if "=" in word and word[0] != "-"]))
+        _run_hydra([*flags, *words, f"hydra.job.config.override_dirname.exclude_keys={fixed}"])
         failures = sweep.failures(folder.path)
         if sweep.jobs_of(folder.path):  # and Hydra was not merely asked for its config
             sweep.summarise(folder)
@@ -107,11 +158,11 @@ def _sweep(arguments: list[str]) -> None:
     print(f"The leaderboard is in {folder.report}")
 
 
-def _resume(arguments: list[str]) -> None:
+def _resume(arguments: Sequence[str]) -> RunFolder:
     overrides = parse_overrides(arguments)
     folder, trust = RunFolder.open(str(overrides.pop("resume"))), take_trust(overrides)
     saved = parse_config(read_config(folder.config))
-    data = asdict(saved)  # with the keys that have been added since it was written
+    data = as_data(saved)  # with the keys that have been added since it was written
     for key, value in overrides.items():
         changed = deepcopy(data)
         apply_overrides(changed, {key: value})
@@ -121,11 +172,11 @@ def _resume(arguments: list[str]) -> None:
     config = parse_config(data)
     extended = (config.total_steps, config.max_minutes) != (saved.total_steps, saved.max_minutes)
     if extended and folder.final.exists() and not folder.checkpoint.exists():
-        reason = f"algo={config.algo.name} keeps none" if isinstance(config.algo, SB3Settings) else "it is missing"
+        reason = "it is missing" if config.algo.resumable else f"algo={config.algo.name} keeps none"
         raise UsageError(f"Extending a run needs its checkpoint, and {reason}. Start a new run.")
     if not trust:
-        require_trust(config.env, config.eval, overrides, getattr(config.algo, "teacher", ""))
-    _train(config, folder)
+        require_trust(config, overrides, FOR_TRAINING)
+    return _train(config, trust, folder)
 
 
 if __name__ == "__main__":

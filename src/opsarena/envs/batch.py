@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -26,6 +26,8 @@ class BatchEnv(ABC):
     version: int | None = None
     noop: Floats | None = None  # [action_size]
     reward_parts: tuple[str, ...] = ("reward",)
+    costs: tuple[str, ...] | None = None  # their names, where those are known beforehand
+    planner: ClassVar[Any] = None  # a look-ahead baseline, for `eval.planner`
     level: int | None = None  # the curriculum level of the episodes to come; None plays the task itself
 
     _observation: Observation | None = None
@@ -79,6 +81,12 @@ class BatchEnv(ABC):
     def baselines(self) -> dict[str, Player]:
         """The rules written for this environment, beyond `random` and `noop`."""
         return {}
+
+    def teachers(self) -> dict[str, Player]:
+        return self.baselines()
+
+    def note_progress(self, iterations: int, fraction: float) -> None:  # noqa: B027
+        """How far training has come."""
 
     def close(self) -> None:  # noqa: B027
         """Release whatever the episodes hold."""

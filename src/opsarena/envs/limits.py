@@ -4,15 +4,14 @@ from collections.abc import Mapping
 
 from opsarena.envs.text.batch import AnyBatch
 from opsarena.errors import unknown
-from opsarena.simulators.base import Simulator
 
 
 def limits_of(env: AnyBatch, given: Mapping[str, float | None]) -> dict[str, float]:
     """The environment's own limits, changed by those `given`; None lifts one."""
-    inner = env.unwrapped
+    known = env.unwrapped.costs
     for name in given:
-        if isinstance(inner, Simulator) and name not in inner.costs:
-            raise unknown("cost", name, inner.costs)
+        if known is not None and name not in known:
+            raise unknown("cost", name, known)
     return {name: limit for name, limit in {**env.cost_limits, **given}.items() if limit is not None}
 
 

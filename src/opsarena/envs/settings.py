@@ -1,64 +1,63 @@
-"""The `env` section of a config."""
+"""The `env` section of a config. Each kind of environment has a subclass, which knows how to open it.
 
-from dataclasses import field
-from typing import Annotated, Any
+Their methods import what they need, since checking a config should not wait for Numba or PyTorch.
+"""
 
-from opsarena.envs.text.settings import GameSettings, PromptsSettings, TextSettings
-from opsarena.settings import Count, Natural, Positive, Share, Url, one_of, settings
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from opsarena.parts import Part
+from opsarena.settings import settings
 
-@settings
-class CurriculumSettings:
-    """What is left as None keeps the simulator's own value."""
-
-    enabled: bool = True
-    metric: str | None = None
-    promote_at: float | None = None
-    demote_below: float | None = None
-    window: Count | None = None
-    deadlines: list[Share] | None = None
+if TYPE_CHECKING:
+    from opsarena.envs.batch import BatchEnv
+    from opsarena.envs.spaces import Spaces
+    from opsarena.envs.text.batch import AnyBatch
+    from opsarena.types import Floats, TextView
 
 
 @settings
-class SimulatorSettings:
-    name: str
-    task: str
-    scenario: dict[str, Any] = field(default_factory=dict)  # figures that replace the task's
-    scenario_file: str | None = None  # more of them, in YAML
-    curriculum: CurriculumSettings = field(default_factory=CurriculumSettings)
-    parser: str | None = None  # module:function, which reads an action from a free-text reply
+class EnvSettings(Part):
+    kind: ClassVar[str] = "adapted"  # which files of `conf/tuning` apply
 
+    name: Any
 
-@settings
-class AdapterSettings(TextSettings):
-    """Those of `TextSettings` apply where the actions are text."""
+    @property
+    def label(self) -> str:
+        raise NotImplementedError
 
-    name: Annotated[str, one_of("gym", "pettingzoo")] = "gym"
-    id: str
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    wrappers: list[Any] = field(default_factory=list)  # "module:Class", or {"module:Class": {arguments}}
-    noop_action: Any = None
-    max_episode_steps: Count | None = None
-    workers: Natural = 0  # subprocesses; 0 steps the environments in this process
-    vectorised: bool = False  # train on the environment's own `VectorEnv`
-    text: dict[str, Any] = field(default_factory=dict)  # words for a language model; see `Wording`
-    text_file: str | None = None  # more of them, in YAML
-    parser: str | None = None  # module:function, which reads an action from a free-text reply
+    @property
+    def at_once(self) -> int:
+        """The most episodes that validation or a test plays side by side."""
+        return 32
 
+    def takes_text(self) -> bool:
+        """Whether replies reach the environment as they were written. It may have to be opened to find out."""
+        return True
 
-@settings
-class RemoteSettings(AdapterSettings):
-    """`kwargs` go to the server with each reset."""
+    def why_text(self) -> str:
+        """Why a network cannot play it, where there is more to say than that it takes text."""
+        return ""
 
-    name: Annotated[str, one_of("openenv")] = "openenv"
-    id: str = "OpenEnv"  # only a label
-    url: Url
-    sessions: Count = 8  # the most episodes that validation or a test plays at once
-    timeout: Positive = 60.0  # seconds, for each reply
-    observed: list[str] | None = None  # the fields of an observation that a policy sees; None chooses
-    choices: dict[str, Any] = field(default_factory=dict)  # a list of values, for a field whose schema gives none
-    fixed: dict[str, Any] = field(default_factory=dict)  # the value of an action's field that the policy does not set
-    as_text: bool = False  # play it as a conversation, even if arrays could
+    def make(self, size: int) -> "AnyBatch":
+        return self.constructor("env")(self, size)
 
+    def make_for_training(self, size: int) -> "AnyBatch":
+        return self.make(size)
 
-EnvSettings = SimulatorSettings | AdapterSettings | RemoteSettings | PromptsSettings | GameSettings
+    def make_arrays(self, size: int) -> "BatchEnv":
+        """For settings that are known not to take text, as are the next two."""
+        raise NotImplementedError
+
+    def text_view(self, spaces: "Spaces") -> "TextView":
+        raise NotImplementedError
+
+    def noop(self, spaces: "Spaces") -> "Floats | None":
+        raise NotImplementedError
+
+    def self_contained(self) -> Self:
+        """With what the user's YAML files say moved into the settings, and any other paths made absolute."""
+        return self
+
+    def for_a_language_model(self) -> Self:
+        """As a new run of one should have it."""
+        return self

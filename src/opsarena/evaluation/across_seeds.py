@@ -6,7 +6,7 @@ A policy's results are a list of strata, one for each task, and each is [seeds, 
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from opsarena.evaluation.statistics import RESAMPLES, Interval
 from opsarena.types import Floats
@@ -20,7 +20,7 @@ def mean(runs: Strata) -> Interval:
 
 def interquartile_mean(runs: Strata) -> Interval:
     """Of the runs' own means, leaving out the best and the worst quarter."""
-    return _bootstrapped(lambda ours: stats.trim_mean(np.concatenate(ours, axis=1), 0.25, axis=1), runs)
+    return _bootstrapped(lambda ours: scipy.stats.trim_mean(np.concatenate(ours, axis=1), 0.25, axis=1), runs)
 
 
 def probability_of_improvement(runs: Strata, rivals: Strata) -> Interval:

@@ -9,13 +9,10 @@ from typing import Any
 import torch
 
 from opsarena.endpoint import Failure
-from opsarena.envs.batch import Player
 from opsarena.envs.episode_stats import Episodes
-from opsarena.envs.factory import env_label, make_env, make_text_view
 from opsarena.envs.seeds import TEST, held_out_seeds
-from opsarena.envs.settings import EnvSettings, RemoteSettings, SimulatorSettings
+from opsarena.envs.settings import EnvSettings
 from opsarena.envs.text.batch import TextBatch
-from opsarena.envs.text.settings import PromptsSettings
 from opsarena.envs.text.types import replying
 from opsarena.envs.text.view import worded
 from opsarena.errors import UsageError
@@ -29,11 +26,8 @@ from opsarena.policies.base import Policy
 from opsarena.policies.players import as_player
 from opsarena.policies.settings import LanguageSettings
 from opsarena.policies.store import policy_folder, read_policy, require_fit
-from opsarena.report.replay import Recorder, Take, record
 
 log = logging.getLogger(__name__)
-
-SIMULATED_AT_ONCE, PROMPTS_AT_ONCE, FOREIGN_AT_ONCE = 1000, 64, 32
 
 
 class Evaluator:
@@ -41,13 +35,11 @@ class Evaluator:
         self, env: EnvSettings, settings: EvalSettings, stream: range, episodes: int, device: torch.device
     ) -> None:
         self.env_settings, self.settings, self.device = env, settings, device
-        self.env = make_env(env, min(episodes, _at_once(env)))
+        self.env = env.make(min(episodes, env.at_once))
         if isinstance(self.env, TextBatch):
             episodes = min(episodes, self._held_out(self.env, stream) or episodes)
         elif settings.samples > 1:
             raise UsageError("eval.samples is for pass@k, which needs a text task. Leave it out.")
-        else:
-            self.view = make_text_view(env, self.env.spaces)
         self.seeds = held_out_seeds(stream, settings.seed, episodes)
         self.baselines = table_baselines(self.env, settings)
         self.opponent = self._opponent(settings.opponent)
@@ -87,16 +79,8 @@ class Evaluator:
                 log.warning("The endpoint %s failed (%s), and is left out of the results.", name, failure.kind)
                 failed[name] = failure.kind
                 self.env.close()  # its episodes are half played
-                self.env = make_env(self.env_settings, self.env.size)
+                self.env = self.env_settings.make(self.env.size)
         return played, failed
-
-    def replay(self, player: Player | Policy) -> Take:
-        """The first episode of an environment of arrays, step by step."""
-        assert not isinstance(self.env, TextBatch)
-        recorder = Recorder(self.env, self.view)
-        if isinstance(player, Policy):
-            player = recorder.narrated(player, self.settings.mode)
-        return record(recorder, player, int(self.seeds[0]), self.opponent)
 
     def load(self, folder: Path) -> Policy:
         """A saved policy, once it is known to fit, that takes its text view from this environment."""
@@ -112,7 +96,7 @@ class Evaluator:
             if (count := env.held_out(needed)) is not None and count < 2:
                 split, remedy = ("test", "eval.episodes=0") if needed == TEST else ("validation", "eval.every=0")
                 raise UsageError(
-                    f"{env_label(self.env_settings)} has {count} {split} problem(s), and an interval needs 2. "
+                    f"{self.env_settings.label} has {count} {split} problem(s), and an interval needs 2. "
                     f"Give it more rows, or train with {remedy}."
                 )
         return env.held_out(stream)
@@ -135,11 +119,3 @@ class Evaluator:
         if name not in self.baselines:
             raise UsageError("eval.opponent=random needs a task that lists its replies. Give a run instead.")
         return self.baselines[name]
-
-
-def _at_once(env: EnvSettings) -> int:
-    if isinstance(env, RemoteSettings):
-        return env.sessions
-    if isinstance(env, PromptsSettings):
-        return PROMPTS_AT_ONCE
-    return SIMULATED_AT_ONCE if isinstance(env, SimulatorSettings) else FOREIGN_AT_ONCE

@@ -1,7 +1,7 @@
 """pass@k, as in Chen et al. (2021), "Evaluating Large Language Models Trained on Code"."""
 
 import numpy as np
-from scipy.stats import hypergeom
+import scipy  # which imports `stats` only when it is used
 
 from opsarena.envs.episode_stats import Episodes
 from opsarena.evaluation.results import measure_of
@@ -13,7 +13,7 @@ def pass_at_k(solved: Bools, k: int) -> Floats:
 
     With c successes in n attempts, 1 - C(n - c, k) / C(n, k) estimates it without bias.
     """
-    return hypergeom.sf(0, solved.shape[1], solved.sum(axis=1), k)
+    return scipy.stats.hypergeom.sf(0, solved.shape[1], solved.sum(axis=1), k)
 
 
 def pass_rates(attempts: Episodes, samples: int) -> Episodes:

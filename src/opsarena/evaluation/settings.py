@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, GetPydanticSchema
 
-from opsarena.endpoint import EndpointSettings
+from opsarena.endpoint import EndpointSettings, outside_endpoint
+from opsarena.parts import Named
 from opsarena.settings import Natural, one_of, settings
 
 
@@ -42,3 +43,9 @@ class EvalSettings:
     samples: Annotated[int, Field(ge=1, le=1024)] = 1  # of each test problem, for pass@k; 1 samples none
     planner: bool = False  # a simulator's look-ahead baseline, which takes a minute or so
     opponent: str = "self"  # who takes the other seats: self, random or a run
+
+    def outside_code(self) -> Named:
+        for name, reference in self.baselines.items():
+            yield ("baselines", name), reference
+        for name, endpoint in self.endpoints.items():
+            yield from outside_endpoint(endpoint, "endpoints", name)

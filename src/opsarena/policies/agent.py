@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from os import PathLike, fspath
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.vector.utils import batch_space, iterate
 
-from opsarena.envs.factory import make_noop
+from opsarena.envs.spaces import MASK_KEY, Spaces, batched, text_table
 from opsarena.envs.text.constraints import reply_constraint
 from opsarena.envs.text.settings import TextSettings
 from opsarena.envs.text.types import Message, Turn
@@ -16,8 +16,7 @@ from opsarena.errors import UsageError, unknown
 from opsarena.policies.base import Policy
 from opsarena.policies.llm.speaker import Speaker
 from opsarena.policies.players import array_rule
-from opsarena.policies.store import policy_folder, read_policy, read_spec
-from opsarena.types import Observation
+from opsarena.types import Floats, Observation
 
 log = logging.getLogger(__name__)
 
@@ -32,23 +31,16 @@ class Agent:
             raise unknown("mode", mode, MODES)
         self._policy, self._spaces = policy, policy.spec.spaces
         self._generator = None if mode == "greedy" else torch.Generator().manual_seed(seed)
-        if self._spaces:
-            self._noop = make_noop(policy.spec.env, self._spaces)
-            self._rule = array_rule(policy, self._spaces, 1, self._generator)
+        self._rule: Any = None
+        self._rows = 0  # the episodes that it is playing, side by side
+        self._noop = policy.spec.env.noop(self._spaces) if self._spaces and policy.spec.consults_env else None
 
-    @classmethod
-    def load(cls, run: str | PathLike[str], mode: str, seed: int, device: str, trust_code: bool) -> Self:
-        folder = policy_folder(fspath(run))
-        if (parser := getattr(read_spec(folder).env, "parser", None)) and not trust_code:
-            raise UsageError(
-                f"The policy names code outside opsarena: {parser}. If you trust it, pass trust_code=True."
-            )
-        return cls(read_policy(folder, device), mode, seed)
-
-    def reset(self) -> None:
-        """Clear the policy's memory. Call it at the start of each episode."""
-        if self._spaces:
-            self._rule.forget(np.arange(1))
+    def reset(self, rows: Any = None) -> None:
+        """Clear the memory when episodes start: all of it, or for the `rows` (indices or a mask) of a batch."""
+        if rows is None:
+            self._rows = 0
+        elif self._rows:
+            self._rule.forget(np.arange(self._rows)[rows])
 
     def reply(self, messages: str | Sequence[Message], *, agent: Any = None) -> str:
         """A language model's answer to a user's message or to a conversation.
@@ -64,7 +56,7 @@ class Agent:
             if spec.env.system_prompt and all(message["role"] != "system" for message in chat):
                 chat.insert(0, {"role": "system", "content": spec.env.system_prompt})
         speaker = Speaker(self._policy, self._generator)
-        [sample] = speaker.sample([speaker.policy.request(Turn(chat, constraint=constraint), self._index(agent))])
+        [sample] = speaker.sample([speaker.policy.request(Turn(chat, constraint=constraint), spec.agent_index(agent))])
         return speaker.reply(sample).answer
 
     def act(
@@ -75,33 +67,54 @@ class Agent:
         The mask is `mask` if given, else the one in the observation or in `info`, if any. In an
         environment with several agents, `agent` names the one that is to act.
         """
-        if (spaces := self._spaces) is None:
-            raise UsageError("This policy was trained on a text task. Use reply(messages).")
-        env_spec, index = spaces.spec, self._index(agent)
-        if mask is None:
-            mask = spaces.offered_mask(index, observation, info or {})
-        mask = spaces.mask(index, mask)
-        if not all(mask[field].any() for field in env_spec.fields):
-            raise UsageError("The action mask allows nothing.")
-        # The others' observations would reach only a central critic, which plays no part in acting.
-        team = (1, len(env_spec.agents), 1)
-        active = np.arange(len(env_spec.agents))[None] == index
-        seen = Observation(np.tile(spaces.features(index, observation), team), np.tile(mask, team), active)
-        if spaces.texts:
-            seen = seen._replace(texts=np.empty(active.shape, dtype=object))
-            seen.texts.fill(spaces.texts_in(index, observation))  # type: ignore[union-attr]
-        action = self._rule(seen)[0, index]
-        chosen = zip(env_spec.fields, action, strict=False)
-        legal = np.isfinite(action).all() and all(mask[field][int(choice)] for field, choice in chosen)
-        if not legal and self._noop is not None:
-            log.warning("The policy gave no legal action, so the no-op is played, as it is in evaluation.")
-            action = self._noop
-        return spaces.decode(index, action)
+        spaces, index = self._arrays(), self._policy.spec.agent_index(agent)
+        offered = spaces.offered_mask(index, observation, info or {}) if mask is None else mask
+        return spaces.decode(index, self._actions([observation], [offered], index)[0])
 
-    def _index(self, agent: Any) -> int:
-        agents = self._policy.spec.agents
-        if agent is None and len(agents) > 1:
-            raise UsageError(f"Say who is to act with agent=NAME: one of {', '.join(agents)}.")
-        if agent is not None and str(agent) not in agents:
-            raise unknown("agent", str(agent), agents)
-        return 0 if agent is None else agents.index(str(agent))
+    def act_batch(
+        self, observations: Any, info: Mapping[str, Any] | None = None, *, mask: Any = None, agent: Any = None
+    ) -> Any:
+        """As `act`, in the forms that Gymnasium's vector environments use, or from a list. Each row has a memory."""
+        spaces, index = self._arrays(), self._policy.spec.agent_index(agent)
+        codec = spaces.codecs[index]
+        if not isinstance(observations, list):
+            observations = list(iterate(batch_space(codec.observation_space), observations))
+        if mask is None and not codec.mask_in_observation:
+            mask = (info or {}).get(MASK_KEY)
+        masks = [spaces.offered_mask(index, each, {}) for each in observations] if mask is None else list(mask)
+        if len(masks) != len(observations) or not observations:
+            raise UsageError(f"There are {len(observations)} observations and {len(masks)} masks. Give a row for each.")
+        actions = self._actions(observations, masks, index)
+        return batched(codec.action_space, [spaces.decode(index, action) for action in actions])
+
+    def _arrays(self) -> Spaces:
+        if self._spaces is None:
+            raise UsageError("This policy was trained on a text task. Use reply(messages).")
+        return self._spaces
+
+    def _actions(self, observations: Sequence[Any], offered: Sequence[Any], index: int) -> Floats:
+        spaces, rows = self._arrays(), len(observations)
+        fields, agents = spaces.spec.fields, len(spaces.spec.agents)
+        masks = np.stack([spaces.mask(index, each) for each in offered])
+        if not all(masks[:, field].any(axis=1).all() for field in fields):
+            raise UsageError("The action mask allows nothing.")
+        features = np.stack([spaces.features(index, each) for each in observations])
+        # The others' observations would reach only a central critic, which plays no part in acting.
+        team: Any = [each[:, None].repeat(agents, axis=1) for each in (features, masks)]
+        texts = text_table([[spaces.texts_in(index, each)] * agents for each in observations]) if spaces.texts else None
+        active = np.tile(np.arange(agents) == index, (rows, 1))
+        actions = self._rule_for(rows)(Observation(team[0], team[1], active, texts))[:, index]
+        for action, mask in zip(actions, masks, strict=True):
+            chosen = zip(fields, action, strict=False)
+            legal = np.isfinite(action).all() and all(mask[field][int(choice)] for field, choice in chosen)
+            if not legal and self._noop is not None:
+                log.warning("The policy gave no legal action, so the no-op is played, as it is in evaluation.")
+                action[:] = self._noop
+        return actions
+
+    def _rule_for(self, rows: int) -> Any:
+        if rows != self._rows:
+            if self._rows and self._policy.remembers:
+                raise UsageError(f"The policy remembers {self._rows} episode(s), and was given {rows}. Call reset().")
+            self._rule, self._rows = array_rule(self._policy, self._arrays(), rows, self._generator), rows
+        return self._rule

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from opsarena.envs.settings import EnvSettings
 from opsarena.envs.spaces import Spaces
+from opsarena.errors import UsageError, unknown
 from opsarena.policies.moments import Total
 from opsarena.policies.settings import LanguageSettings, ModelSettings
 from opsarena.types import Ints
@@ -32,6 +33,18 @@ class PolicySpec:
     def writes(self) -> bool:
         """Whether its replies may be written, and not only picked from a list."""
         return isinstance(self.model, LanguageSettings) and (self.spaces is None or self.model.decoding == "free")
+
+    def agent_index(self, agent: object) -> int:
+        if agent is None and len(self.agents) > 1:
+            raise UsageError(f"Say who is to act with agent=NAME: one of {', '.join(self.agents)}.")
+        if agent is not None and str(agent) not in self.agents:
+            raise unknown("agent", str(agent), self.agents)
+        return 0 if agent is None else self.agents.index(str(agent))
+
+    @property
+    def consults_env(self) -> bool:
+        """Whether it needs its environment's text view, or its no-op for an action that is not legal."""
+        return self.spaces is not None and (self.model.kind == "language" or not self.masked)
 
 
 def rows_of(column: Tensor, rows: Tensor | slice) -> Tensor:
@@ -87,6 +100,8 @@ DecisionsT = TypeVar("DecisionsT", bound=Decisions)
 
 
 class Policy(nn.Module, ABC, Generic[DecisionsT]):
+    remembers = False  # it carries something from one step of an episode to the next
+
     def __init__(self, spec: PolicySpec) -> None:
         super().__init__()
         self.spec = spec

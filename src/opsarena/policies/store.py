@@ -1,24 +1,25 @@
 """Build a policy, save it as JSON and safetensors, and load it again."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import TypeAdapter
 from safetensors import SafetensorError
 
+from opsarena.env_kinds import parse_env
 from opsarena.envs.settings import EnvSettings
 from opsarena.envs.space_json import spaces_from_json, spaces_to_json
 from opsarena.envs.spaces import Spaces
 from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.errors import UsageError, require_format
 from opsarena.files import read_text, replacing
+from opsarena.parts import as_data, trusted
 from opsarena.policies.base import Policy, PolicySpec
 from opsarena.policies.hub import SCHEME, located
 from opsarena.policies.networks.policy import NetworkPolicy
-from opsarena.policies.settings import ModelSettings, NetworkSettings
+from opsarena.policies.settings import parse_model
 
 FORMAT = 1
 MANIFEST = "policy.json"
@@ -27,11 +28,9 @@ MANIFEST = "policy.json"
 def build_policy(spec: PolicySpec, device: torch.device | str = "cpu", seed: int = 0) -> Policy:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        if isinstance(spec.model, NetworkSettings):
+        if spec.model.kind != "language":
             return NetworkPolicy(spec).to(device)
-        from opsarena.policies.llm.policy import LanguagePolicy  # transformers takes seconds to import
-
-        return LanguagePolicy(spec, torch.device(device))
+        return spec.model.constructor("model", Policy)(spec, torch.device(device))
 
 
 def save_policy(policy: Policy, folder: Path, **notes: Any) -> None:
@@ -40,8 +39,8 @@ def save_policy(policy: Policy, folder: Path, **notes: Any) -> None:
     manifest = {
         "format": FORMAT,
         "notes": notes,
-        "model": asdict(spec.model),
-        "env": asdict(spec.env),
+        "model": as_data(spec.model),
+        "env": as_data(spec.env),
         "values": spec.values,
         "temperature": spec.temperature,
         "masked": spec.masked,
@@ -68,20 +67,22 @@ def read_spec(folder: Path) -> PolicySpec:
     path = folder / MANIFEST
     try:
         manifest = json.loads(read_text(path))
-        require_format(path, manifest["format"], FORMAT)
+        version = manifest["format"]
+    except (json.JSONDecodeError, KeyError, TypeError) as error:
+        raise _damaged(path, error) from error
+    require_format(path, version, FORMAT)
+    try:
         spaces = manifest["spaces"] and spaces_from_json(manifest["spaces"])
         return PolicySpec(
-            model=TypeAdapter(ModelSettings).validate_python(manifest["model"]),
-            env=TypeAdapter(EnvSettings).validate_python(manifest["env"]),
+            model=parse_model(manifest["model"]),
+            env=parse_env(manifest["env"]),
             spaces=spaces,
             agents=spaces.spec.agents if spaces else tuple(map(str, manifest["agents"])),
             values=int(manifest["values"]),
             temperature=float(manifest["temperature"]),
             masked=bool(manifest["masked"]),
         )
-    except UsageError:
-        raise
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise _damaged(path, error) from error
 
 
@@ -89,16 +90,35 @@ def read_notes(folder: Path) -> dict[str, Any]:
     return json.loads(read_text(folder / MANIFEST))["notes"]
 
 
-def read_policy(folder: Path, device: torch.device | str = "cpu", env: EnvSettings | None = None) -> Policy:
-    """`env`, if given, is where the policy is to play, and replaces the one that it was trained in."""
+def read_policy(
+    folder: Path, device: torch.device | str = "cpu", env: EnvSettings | None = None, **changes: Any
+) -> Policy:
+    """`env`, if given, is where the policy is to play, and replaces the one that it was trained in.
+
+    `changes` are to the model's settings.
+    """
     spec = read_spec(folder)
-    policy = build_policy(replace(spec, env=env or spec.env), device)
+    _require_trust(folder, spec, own_env=env is None)
+    policy = build_policy(replace(spec, env=env or spec.env, model=replace(spec.model, **changes)), device)
     weights = saved_weights(policy, folder)
     try:
         policy.load_weights(weights)
     except ValueError as error:
         raise _damaged(folder, error) from error
     return policy
+
+
+def _require_trust(folder: Path, spec: PolicySpec, own_env: bool) -> None:
+    """Of its environment, a policy imports at most a simulator and a parser."""
+    names = [name for _, name in spec.model.outside_code()]
+    if own_env and spec.consults_env:
+        names += [name for key, name in spec.env.outside_code() if key[-1] in ("_target_", "parser")]
+    for name in names:
+        if (allowed := trusted()) is not None and name not in allowed:
+            raise UsageError(
+                f"The policy in {folder} names code outside opsarena: {name}. If you trust it, pass trust_code=true "
+                "(in Python, trust_code=True)."
+            )
 
 
 def saved_weights(policy: Policy, folder: Path) -> dict[str, torch.Tensor]:

@@ -5,14 +5,16 @@ import math
 import re
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from opsarena.envs.batch import BatchEnv, Player
+from opsarena.envs.settings import EnvSettings
 from opsarena.envs.text.view import Worded
 from opsarena.evaluation.episodes import play
+from opsarena.evaluation.evaluator import Evaluator
 from opsarena.files import replacing
 from opsarena.policies.base import Policy
 from opsarena.policies.llm.speaker import Speaker
@@ -122,8 +124,8 @@ class Recorder:
         return actions
 
     def _state(self) -> dict[str, Any]:
-        if isinstance(self.env, Simulator):
-            return {"scene": self.env.scene(0)}
+        if isinstance(self.env, Simulator) and (scene := self.env.scene(0)):
+            return {"scene": scene}
         observation, spec = self.env.observe(), self.env.spec
         features = observation.features[0]
         texts = [()] * len(features) if observation.texts is None else observation.texts[0]
@@ -150,6 +152,20 @@ def record(recorder: Recorder, player: Player, seed: int, opponent: Player | Non
     return {"length": int(episode["length"][0]), "return": float(episode["return"][0]), "frames": recorder.frames}
 
 
+def first_episode(evaluator: Evaluator, player: Any) -> Take:
+    """Of an environment of arrays, as a policy or any other player plays it."""
+    env = cast(BatchEnv, evaluator.env)
+    recorder = Recorder(env, evaluator.env_settings.text_view(env.spaces))
+    if isinstance(player, Policy):
+        player = recorder.narrated(player, evaluator.settings.mode)
+    return record(recorder, player, int(evaluator.seeds[0]), cast("Player | None", evaluator.opponent))
+
+
 def write_replay(path: Path, replay: Replay) -> None:
     with replacing(path) as draft:
         draft.write_text(json.dumps({"format": FORMAT, **replay}, allow_nan=False), encoding="utf-8")
+
+
+def picture_of(settings: EnvSettings) -> str | None:
+    """The simulator whose `picture.html` draws the frames, if one does."""
+    return settings.name if settings.kind == "simulator" and not settings.is_outside else None

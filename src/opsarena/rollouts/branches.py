@@ -12,7 +12,6 @@ from torch.nn.utils.rnn import pad_sequence
 from opsarena.envs.baselines import baselines_of
 from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.policies.llm.samples import Sample, Samples
-from opsarena.policies.llm.speaker import Speaker
 from opsarena.policies.networks.batch import Moves, PolicyBatch
 from opsarena.rollouts.collector import NetworkCollector, RolloutCollector
 from opsarena.rollouts.groups import Groups
@@ -70,7 +69,7 @@ def _of_moves(collector: NetworkCollector, branching: Branching) -> Groups:
 
 
 def _of_replies(collector: RolloutCollector, branching: Branching) -> Groups:
-    speaker, reader, size = Speaker(collector.policy, collector.generator), None, branching.size or 1
+    speaker, reader, size = collector.speaker(), None, branching.size or 1
     all_groups: list[list[Sample]] = []
     all_returns = []
     for _ in range(branching.steps):

@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from opsarena.envs.adapters.batch import NotReplayable
 from opsarena.envs.batch import BatchEnv
 from opsarena.envs.episode_stats import Episodes, EpisodeStats
 from opsarena.envs.seeds import training_seeds
 from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.envs.text.types import Replies, Turns
 from opsarena.envs.text.view import TextViewBatch
+from opsarena.errors import NotReplayable
 from opsarena.policies.base import Policy
+from opsarena.policies.llm.speaker import Speaker
 from opsarena.policies.networks.actor import Actor
 from opsarena.policies.networks.policy import NetworkPolicy
 from opsarena.policies.players import translator_for
+from opsarena.policies.settings import SamplerSettings
 from opsarena.rollouts.format_1 import with_pasts
 from opsarena.types import Floats, Ints, Step
 
@@ -35,9 +37,11 @@ class RolloutCollector:
         rank: int = 0,
         illegal_penalty: float = 0.0,
         team_spirit: float = 0.0,
+        sampler: SamplerSettings | None = None,
     ) -> None:
         self.env: Any = env  # its observations and actions are of the kind that the policy takes
         self.policy, self.illegal_penalty, self.team_spirit = policy, illegal_penalty, team_spirit
+        self.sampler = sampler
         self.takes_text = isinstance(env.unwrapped, TextBatch)
         self.watch: Callable[[TextBatch, Turns, Replies, Step], None] | None = None  # is shown each step of text
         self.rng = np.random.default_rng([seed, rank])
@@ -46,6 +50,10 @@ class RolloutCollector:
         self.levels = np.zeros(env.size)  # at which each episode began
         self.finished: list[Episodes] = []
         self.steps = self.fork_steps = 0
+
+    def speaker(self) -> Speaker:
+        """A language model's, for one rollout."""
+        return Speaker(self.policy, self.generator, self.sampler)
 
     def restart(self, repeats: int = 1) -> None:
         """Begin new episodes wherever none is running, each in `repeats` neighbouring rows."""
@@ -92,7 +100,7 @@ class RolloutCollector:
             "env": self.env.state_dict(),
             "rng": self.rng.bit_generator.state,
             "generator": self.generator.get_state(),
-            "tally": self.stats.state_dict(),
+            "stats": self.stats.state_dict(),
             "levels": self.levels,
         }
 
@@ -108,7 +116,7 @@ class RolloutCollector:
             log.warning("The environment does not replay from its seed, so the episodes in progress start again.")
             self._begin(np.arange(self.env.size))
         else:
-            self.stats.load_state_dict(state["tally"])
+            self.stats.load_state_dict(state["stats"])
 
 
 class NetworkCollector(RolloutCollector):

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from opsarena.policies.base import Decisions
-from opsarena.policies.llm.speaker import Speaker
 from opsarena.policies.networks.actor import Recording, spread
 from opsarena.policies.networks.batch import Moves
 from opsarena.policies.networks.fast_actor import FastActor
@@ -83,11 +82,11 @@ def _player_and_critic(collector: RolloutCollector, repeats: int) -> tuple[Any, 
         actor = collector.actor
         player = (
             Recording(actor)
-            if actor.policy.recurrent
+            if actor.policy.remembers
             else FastActor(actor.policy, collector.env.observe(), collector.rng)
         )
         return player, actor.values
-    recording = TextRecording(Speaker(collector.policy, collector.generator), repeats if collector.takes_text else None)
+    recording = TextRecording(collector.speaker(), repeats if collector.takes_text else None)
     return recording, recording.values
 
 

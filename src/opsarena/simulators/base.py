@@ -1,4 +1,4 @@
-"""The base of the built-in simulators: one record per episode, stepped by compiled kernels."""
+"""The base of the simulators: one record per episode, stepped by compiled kernels."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
+from opsarena.envs.adapters.text import SpacesText
 from opsarena.envs.batch import BatchEnv, Player
 from opsarena.errors import unknown
 from opsarena.simulators.curriculum import Curriculum, Level
-from opsarena.simulators.planner import Planner
 from opsarena.simulators.streams import STREAM, seed_streams
 from opsarena.simulators.task import Task
 from opsarena.types import Bools, Floats, Ints, Observation, Scene, Step, TextView
@@ -32,21 +32,25 @@ def state_dtype(task: type[Task], fields: list[tuple[Any, ...]]) -> np.dtype:
 
 
 class Simulator(BatchEnv, Generic[TaskT]):
-    """A subclass names its parts and hands the batch to three kernels: `begin`, `advance` and `look`."""
+    """A subclass names its `tasks`, `dtype` and `spaces`, and hands the batch's `states` to three kernels."""
 
-    tasks: Mapping[str, TaskT]  # from easy to hard
+    tasks: ClassVar[Mapping[str, Any]]  # from easy to hard
     dtype: ClassVar[np.dtype]
-    planner: ClassVar[Planner]
-    costs: ClassVar[tuple[str, ...]] = ()
+    costs: tuple[str, ...] = ()
 
-    def __init__(self, task: str, size: int = 1, scenario: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, task: str | None, size: int = 1, scenario: Mapping[str, Any] | None = None) -> None:
+        task = task or self.middle_task()
         if task not in self.tasks:
             raise unknown("task", task, self.tasks)
         self.task_name = task
-        self.task = self.tasks[task].changed(scenario or {})
+        self.task: TaskT = self.tasks[task].changed(scenario or {})
         self.size = size
         self.states = np.zeros(size, dtype=self.dtype)
         self._records: dict[int, np.ndarray] = {}
+
+    @classmethod
+    def middle_task(cls) -> str:
+        return list(cls.tasks)[(len(cls.tasks) - 1) // 2]
 
     @abstractmethod
     def reset_states(self, rows: Ints, seeds: Ints) -> None:
@@ -61,24 +65,27 @@ class Simulator(BatchEnv, Generic[TaskT]):
     def observe_states(self, features: Floats, mask: Bools, active: Bools) -> None:
         """Fill in the zeroed `features` and `mask`. `active` comes set for all agents of running rows."""
 
-    @abstractmethod
-    def heuristic(self, observation: Observation) -> Floats:
-        """The best simple rule that a practitioner would write."""
+    def grade(self, rows: Ints) -> dict[str, Floats]:
+        return {}
 
-    @abstractmethod
+    def heuristic(self, observation: Observation) -> Floats:
+        """The best simple rule that a practitioner would write. It is a baseline if it is defined, as is `blind`."""
+        raise NotImplementedError
+
     def blind(self, mask: Bools) -> Floats:
         """The best rule that reads nothing but the mask."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def curriculum(self) -> Curriculum:
+    def curriculum(self) -> Curriculum | None:
         """A new curriculum that leads up to this task."""
+        return None
 
-    @abstractmethod
-    def text_view(self) -> TextView: ...
+    def text_view(self) -> TextView:
+        return SpacesText(self.spaces, type(self).__name__, {})
 
-    @abstractmethod
-    def scene(self, row: int) -> Scene:
-        """One episode as it stands, hidden parts included, for the `picture.html` in the simulator's folder."""
+    def scene(self, row: int) -> Scene | None:
+        """One episode as it stands, hidden parts included, for the `picture.html` of one of our own simulators."""
+        return None
 
     def ladder(self) -> list[Level]:
         """The easier tasks and then this one, a level each."""
@@ -104,7 +111,8 @@ class Simulator(BatchEnv, Generic[TaskT]):
         def heuristic(env: Any, rng: np.random.Generator) -> Any:
             return env.heuristic
 
-        return {"blind": blind, "heuristic": heuristic}
+        players = {"blind": blind, "heuristic": heuristic}
+        return {name: players[name] for name in players if getattr(type(self), name) is not getattr(Simulator, name)}
 
     def fork(self, rows: Ints) -> Self:
         fork = copy(self)
@@ -127,7 +135,7 @@ class Simulator(BatchEnv, Generic[TaskT]):
 
     @cached_property
     def _levels(self) -> list[Level]:
-        return list(self.curriculum().levels)
+        return list(curriculum.levels) if (curriculum := self.curriculum()) else []
 
     def _blank(self, task: Task) -> np.ndarray:
         if id(task) not in self._records:

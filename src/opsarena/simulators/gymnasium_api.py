@@ -17,12 +17,6 @@ from opsarena.types import Bools, Step
 Info = dict[str, Any]
 
 
-def open_simulator(name: str, task: str | None, size: int, scenario: Mapping[str, Any] | None) -> Simulator:
-    """With no task named, the middle one."""
-    simulator = simulator_class(name)
-    return simulator(task or list(simulator.tasks)[1], size, scenario)
-
-
 def step_info(simulator: Simulator, step: Step, agent: int = 0) -> Info:
     """What a step of a batch of one has to say besides its reward; at the end, the grade too."""
     info: Info = {
@@ -48,7 +42,7 @@ class GymView(gymnasium.Env):
         scenario: Mapping[str, Any] | None = None,
         render_mode: str | None = None,
     ) -> None:
-        self.simulator = open_simulator(name, task, 1, scenario)
+        self.simulator = simulator_class(name)(task, 1, scenario)
         self.codec = self.simulator.spaces.codecs[0]
         self.observation_space = self.codec.observation_space
         self.action_space = self.codec.action_space
@@ -87,7 +81,7 @@ class VectorView(VectorEnv):
     def __init__(
         self, name: str, num_envs: int, task: str | None = None, scenario: Mapping[str, Any] | None = None
     ) -> None:
-        self.simulator = open_simulator(name, task, num_envs, scenario)
+        self.simulator = simulator_class(name)(task, num_envs, scenario)
         self.codec = self.simulator.spaces.codecs[0]
         self.num_envs = num_envs
         self.single_observation_space = self.codec.observation_space

@@ -11,7 +11,8 @@ from pettingzoo import ParallelEnv
 from opsarena.envs.seeds import training_seeds
 from opsarena.envs.spaces import MASK_KEY
 from opsarena.errors import UsageError, unknown
-from opsarena.simulators.gymnasium_api import Info, open_simulator, step_info
+from opsarena.simulators.gymnasium_api import Info, step_info
+from opsarena.simulators.registry import simulator_class
 from opsarena.types import Floats
 
 RENDER_MODES = ("ansi",)
@@ -33,7 +34,7 @@ class TeamView(ParallelEnv):
     ) -> None:
         if render_mode not in (None, *RENDER_MODES):
             raise unknown("render mode", str(render_mode), RENDER_MODES)
-        self.simulator = open_simulator(name, task, 1, scenario)
+        self.simulator = simulator_class(name)(task, 1, scenario)
         self.metadata = {"name": f"{name}_v{self.simulator.version}", "render_modes": list(RENDER_MODES)}
         self.render_mode = render_mode
         self.possible_agents = list(self.simulator.spec.agents)

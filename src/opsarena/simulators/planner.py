@@ -1,16 +1,12 @@
 """A look-ahead baseline, which shows how much room there is above a simulator's heuristic."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from opsarena.simulators.base import Simulator
 from opsarena.types import Floats, Ints, Observation, Rule
-
-if TYPE_CHECKING:
-    from opsarena.simulators.base import Simulator
 
 FORKS_AT_ONCE = 2048  # few enough to stay in the processor's cache
 

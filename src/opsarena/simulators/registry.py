@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # Each name is a package beside this file, which exports a class of that name, capitalised.
 SINGLE_AGENT = ("cloud", "gov", "civic", "delegation")
 SIMULATORS = (*SINGLE_AGENT, "sensors")
+TARGETS = {name: f"opsarena.simulators.{name}.{name.capitalize()}" for name in SIMULATORS}
 
 
 def simulator_class(name: str) -> type[Simulator]:

@@ -1,11 +1,14 @@
-"""`metrics.jsonl`: every metric of a run, a line for each time that it logged. Loggers are fed from here."""
+"""`metrics.jsonl`, which has a line for each time that a run logged, and how much of it each service has."""
 
 import json
 import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from opsarena.files import read_text, replacing
+from opsarena.folder import RunFolder
 
 FORMAT = 1
 
@@ -18,7 +21,7 @@ class Entry(NamedTuple):
 
 def append_entry(path: Path, step: int, metrics: Mapping[str, float]) -> None:
     """JSON has no NaN, so a metric that is not finite is left out."""
-    finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
+    finite = {name: float(value) for name, value in metrics.items() if math.isfinite(value)}
     line = json.dumps({"format": FORMAT, "step": step, "time": time.time(), "metrics": finite})
     with path.open("ab+") as file:
         file.seek(max(0, file.tell() - 1))
@@ -56,3 +59,14 @@ def validation_curve(path: Path) -> dict[int, float]:
     """Each validation's score, or its return where there is no grader."""
     series = read_series(path)
     return series.get("validation/score") or series.get("validation/return", {})
+
+
+def read_link(folder: RunFolder, logger: str) -> dict[str, Any]:
+    """A file such as `mlflow.json`."""
+    path = folder.path / f"{logger}.json"
+    return json.loads(read_text(path)) if path.exists() else {}
+
+
+def write_link(folder: RunFolder, logger: str, run_id: str, delivered: int) -> None:
+    with replacing(folder.path / f"{logger}.json") as draft:
+        draft.write_text(json.dumps({"format": FORMAT, "run_id": run_id, "delivered": delivered}), encoding="utf-8")

@@ -1,7 +1,8 @@
-"""`last.ckpt`: tensors and plain values, so that it loads with `weights_only=True`."""
+"""Lightning's checkpoints, written atomically, and as tensors and plain values so that loading one runs no code."""
 
 import io
 import pickle
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,23 +10,30 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.plugins import CheckpointIO
 
 from opsarena.errors import UsageError, require_format
 from opsarena.files import replacing
 
-FORMAT = 1
+FORMAT = 2
 _ARRAY = "__array__"  # marks a tensor that stands for a NumPy array
 
 
-def write_checkpoint(path: Path, state: dict[str, Any], step: int, keep: int) -> None:
-    """Beside it go the latest `keep` numbered copies."""
-    data = io.BytesIO()  # PyTorch would report a full disk as a fault of its own
-    torch.save({"format": FORMAT, **_plain(state)}, data)
-    for target in [path, *[path.with_name(f"step-{step:012d}.ckpt")] * bool(keep)]:
-        with replacing(target) as draft:
+class AtomicCheckpointIO(CheckpointIO):
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        data = io.BytesIO()  # PyTorch would report a full disk as a fault of its own
+        torch.save({"format": FORMAT, **_plain(checkpoint)}, data)
+        data.seek(0)
+        if classes := torch.serialization.get_unsafe_globals_in_checkpoint(data):
+            raise UsageError(f"A checkpoint holds tensors, arrays and plain values, and some state has {classes[0]}.")
+        with replacing(Path(path)) as draft:
             draft.write_bytes(data.getbuffer())
-    for old in sorted(path.parent.glob("step-*.ckpt"))[:-keep]:  # none, if `keep` is 0
-        old.unlink()
+
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
+        return read_checkpoint(Path(path))
+
+    def remove_checkpoint(self, path: Any) -> None:
+        Path(path).unlink(missing_ok=True)
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -40,7 +48,30 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             f"init_from={path.parents[1] / 'best'}."
         ) from error
     require_format(path, state.get("format"), FORMAT)
-    return _with_arrays(state)
+    return _with_arrays(_from_format_1(state) if state["format"] == 1 else state)
+
+
+def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    """It had a layout of its own, and an adapter's name within each weight's."""
+    algorithm, monitor = state["algorithm"], state["monitor"]
+    for rank in algorithm["ranks"]:
+        if collector := rank.pop("arena", None):
+            rank["collector"] = collector | {"stats": collector["tally"]}
+    weights = algorithm["policy"].items()
+    return {
+        "pytorch-lightning_version": "2.6.0",
+        "state_dict": {re.sub(r"(.*\.lora_[AB])\.(\w+)(?=\.weight$)", r"\2.\1", name): each for name, each in weights},
+        "optimizer_states": [{"state": algorithm["optimiser"]}],
+        "lr_schedulers": [],
+        "callbacks": {
+            "Validation": monitor["validation"],
+            "Completions": monitor.get("sample"),
+            "CurriculumLevel": algorithm["progress"]["curriculum"],
+        },
+        "progress": algorithm["progress"]["counters"],
+        "ranks": algorithm["ranks"],
+        **({"MixedPrecision": algorithm["precision"]} if algorithm["precision"] else {}),
+    }
 
 
 def _plain(value: Any) -> Any:

@@ -1,39 +1,37 @@
 """Refuse a combination that cannot work, before a model is loaded or a folder is made."""
 
-from opsarena.algos.settings import GRPOSettings, LagrangianSettings, SB3Settings, SFTSettings
 from opsarena.envs.batch import BatchEnv
-from opsarena.envs.factory import why_text
 from opsarena.envs.limits import limits_of
 from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.errors import UsageError
 from opsarena.rollouts.branches import continuations
-from opsarena.training.assembly import teachers_of
 from opsarena.training.config import RunConfig
 
 
 def require_compatible(config: RunConfig, env: AnyBatch) -> None:
     algo = config.algo
+    _refuse_if(config.sampler.is_outside and config.model.kind != "language", "A sampler is for language models.")
     _refuse_if(not (config.total_steps or config.max_minutes or algo.name == "sft"), "Set total_steps or max_minutes.")
     if isinstance(env, TextBatch):
         _require_text_fit(config)
     else:
         _require_array_fit(config, env)
     _refuse_if(
-        isinstance(algo, LagrangianSettings) and not limits_of(env, algo.cost_limits),
+        algo.name == "ppo_lag" and not limits_of(env, algo.cost_limits),
         "algo=ppo_lag needs a cost to limit. Set algo.cost_limits.NAME=LIMIT (NAME is 'cost' for info[\"cost\"]).",
     )
-    if isinstance(algo, GRPOSettings):
+    if algo.name == "grpo":
         _refuse_if(
             algo.groups == "branch" and algo.continuation not in ("policy", *continuations(env)),
             f"This environment has no {algo.continuation} to continue with. Use algo.continuation=policy"
             + (", or give env.noop_action." if algo.continuation == "noop" and isinstance(env, BatchEnv) else "."),
         )
-    if isinstance(algo, SFTSettings):
+    if algo.name == "sft":
         _refuse_if(
             config.model.kind != "language", "algo=sft trains language models. Choose one, such as model=smollm2_135m."
         )
         _refuse_if(
-            not (algo.run or algo.chat_file or algo.function or algo.teacher in teachers_of(env)),
+            not (algo.run or algo.chat_file or algo.function or algo.teacher in env.teachers()),
             f"This environment has no {algo.teacher} to learn from. Set algo.teacher to a run, a .jsonl file or "
             "module:function.",
         )
@@ -42,12 +40,12 @@ def require_compatible(config: RunConfig, env: AnyBatch) -> None:
 def _require_text_fit(config: RunConfig) -> None:
     if config.model.kind != "language":
         advice = "This environment takes text, so it needs a language model, such as model=smollm2_135m."
-        raise UsageError(f"{advice} {why_text(config.env)}".strip())
+        raise UsageError(f"{advice} {config.env.why_text()}".strip())
     _refuse_if(
         config.model.history, "model.history is for text views. On a text task, each turn has the whole conversation."
     )
     _refuse_if(getattr(config.algo, "group_size", 0) == "all", "On a text task, algo.group_size must be a number.")
-    _refuse_if(isinstance(config.algo, SB3Settings), f"algo={config.algo.name} trains only networks. Use algo=ppo.")
+    _refuse_if(config.algo.name.startswith("sb3"), f"algo={config.algo.name} trains only networks. Use algo=ppo.")
 
 
 def _require_array_fit(config: RunConfig, env: BatchEnv) -> None:
@@ -74,7 +72,7 @@ def _require_array_fit(config: RunConfig, env: BatchEnv) -> None:
         "algo.group_size=all needs algo.groups=branch, a Discrete action space and constrained replies. "
         "Give a number instead.",
     )
-    if isinstance(algo, SB3Settings):
+    if algo.name.startswith("sb3"):
         _require_sb3_fit(config, env)
 
 

@@ -1,49 +1,22 @@
 """A run's whole config, and its form on disk: plain data, with no interpolation."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, field
+from dataclasses import field
 from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
 
-from opsarena.algos.settings import (
-    AlgoSettings,
-    GRPOSettings,
-    LagrangianSettings,
-    PPOSettings,
-    ReinforceSettings,
-    SB3Settings,
-    SFTSettings,
-)
-from opsarena.envs.settings import AdapterSettings, EnvSettings, RemoteSettings, SimulatorSettings
-from opsarena.envs.text.settings import GameSettings, PromptsSettings
-from opsarena.errors import UsageError, checking, require_format, unknown
+from opsarena.algos.settings import ALGORITHMS
+from opsarena.env_kinds import parse_env
+from opsarena.errors import UsageError, require_format, unknown
 from opsarena.evaluation.settings import EvalSettings
 from opsarena.files import read_yaml, replacing
-from opsarena.policies.settings import LanguageSettings, NetworkSettings
+from opsarena.parts import as_data, parsed
+from opsarena.policies.settings import SamplerSettings, parse_model
 from opsarena.settings import Count, Natural, Positive, one_of, settings
+from opsarena.tracking.settings import LoggerSettings
 
 FORMAT = 1
-
-ALGORITHMS: dict[str, type[AlgoSettings]] = {
-    "ppo": PPOSettings,
-    "ppo_lag": LagrangianSettings,
-    "grpo": GRPOSettings,
-    "reinforce": ReinforceSettings,
-    "sft": SFTSettings,
-    "sb3_maskable": SB3Settings,
-    "sb3_recurrent": SB3Settings,
-}
-FOREIGN: dict[str, type[EnvSettings]] = {
-    "gym": AdapterSettings,
-    "pettingzoo": AdapterSettings,
-    "openenv": RemoteSettings,
-    "prompts": PromptsSettings,
-    "textarena": GameSettings,
-    "gem": GameSettings,
-    "reasoning_gym": GameSettings,
-}
 
 
 @settings
@@ -55,14 +28,16 @@ class TrainerSettings:
     threads: Count | None = None  # PyTorch's, in each process; None shares out the cores
     checkpoint_seconds: Positive = 60.0
     keep_checkpoints: Natural = 0  # how many numbered ones to keep, beside the last
+    # The rest go to Lightning's `Trainer` as they are, once any `_target_` in them is built.
     detect_anomaly: bool = False
-
-
-@settings
-class LoggerSettings:
-    name: Annotated[str, one_of("mlflow", "wandb", "tensorboard", "csv", "none")] = "mlflow"
-    experiment: str = "opsarena"  # or the project, in Weights & Biases
-    run_name: str | None = None  # None takes the run folder's name
+    max_time: Any = None
+    profiler: Any = None
+    plugins: list[Any] = field(default_factory=list)
+    deterministic: bool | str | None = None
+    benchmark: bool | None = None
+    log_every_n_steps: Count = 1  # for what callbacks log
+    enable_progress_bar: bool = True
+    enable_model_summary: bool = False
 
 
 @settings
@@ -82,6 +57,8 @@ class RunConfig:
     env: Any
     algo: Any
     model: Any
+    sampler: SamplerSettings = field(default_factory=SamplerSettings)
+    callbacks: dict[str, Any] = field(default_factory=dict)  # each has a `_target_`, or is None
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     logger: LoggerSettings = field(default_factory=LoggerSettings)
     eval: EvalSettings = field(default_factory=EvalSettings)
@@ -92,10 +69,19 @@ class RunConfig:
     run_dir: str | None = None
     init_from: str | None = None
 
+    @property
+    def label(self) -> str:
+        model = Path(self.model.name).name if self.model.kind == "language" else self.model.kind
+        return f"{self.algo.label} with {model} on {self.env.label}"
 
-def parse_env(data: dict[str, Any]) -> EnvSettings:
-    with checking("env"):
-        return FOREIGN.get(str(data.get("name")), SimulatorSettings)(**data)
+
+SECTIONS: dict[str, Any] = {
+    "sampler": SamplerSettings,
+    "trainer": TrainerSettings,
+    "logger": LoggerSettings,
+    "eval": EvalSettings,
+    "hub": HubSettings,
+}
 
 
 def parse_config(data: dict[str, Any]) -> RunConfig:
@@ -104,17 +90,15 @@ def parse_config(data: dict[str, Any]) -> RunConfig:
             raise UsageError(f"The config has no '{section}' section.")
     if (name := data["algo"].get("name")) not in ALGORITHMS:
         raise unknown("algo.name", str(name), ALGORITHMS)
-    with checking("algo"):
-        algo = ALGORITHMS[name](**data["algo"])
-    with checking("model"):
-        model = (LanguageSettings if data["model"].get("kind") == "language" else NetworkSettings)(**data["model"])
-    with checking(""):
-        return RunConfig(**{**data, "env": parse_env(data["env"]), "algo": algo, "model": model})
+    sections = {
+        key: parsed(kind, key, data.get(key, {})) for key, kind in (SECTIONS | {"algo": ALGORITHMS[name]}).items()
+    }
+    return parsed(RunConfig, "", data | sections | {"env": parse_env(data["env"]), "model": parse_model(data["model"])})
 
 
 def write_config(config: RunConfig, path: Path) -> None:
     with replacing(path) as draft:
-        text = yaml.safe_dump({"format": FORMAT, **asdict(config)}, sort_keys=False, allow_unicode=True)
+        text = yaml.safe_dump({"format": FORMAT, **as_data(config)}, sort_keys=False, allow_unicode=True)
         draft.write_text(text, encoding="utf-8")
 
 
@@ -123,11 +107,3 @@ def read_config(path: Path) -> dict[str, Any]:
     data = read_yaml(path)
     require_format(path, data.pop("format", None), FORMAT)
     return data
-
-
-def flatten(data: Mapping[str, Any], separator: str = ".", prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in data.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, separator, f"{prefix}{key}{separator}")
-        else:
-            yield f"{prefix}{key}", value

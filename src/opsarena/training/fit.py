@@ -1,127 +1,109 @@
-"""Run an algorithm under Lightning, with checkpoints and a clean stop on a signal."""
+"""Run an algorithm under Lightning's `Trainer`."""
 
 import logging
 import os
 import signal
 import threading
-import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Callback, Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from opsarena.algos import ranks
-from opsarena.algos.algorithm import Algorithm
 from opsarena.algos.learner import Learner
-from opsarena.errors import Stopped, UsageError
+from opsarena.errors import UsageError
 from opsarena.folder import RunFolder
-from opsarena.training.checkpoint import read_checkpoint, write_checkpoint
-from opsarena.training.config import RunConfig, TrainerSettings
+from opsarena.parts import constructor
+from opsarena.training.callbacks.checkpoints import Checkpoints
+from opsarena.training.callbacks.curriculum import CurriculumLevel, curriculum_of
+from opsarena.training.callbacks.progress_bar import BudgetBar
+from opsarena.training.checkpoint import AtomicCheckpointIO
+from opsarena.training.config import RunConfig
 from opsarena.training.devices import device_of, processes_of
-from opsarena.training.launch import fellow_ranks, started_from_outside
-from opsarena.training.monitor import Monitor
+from opsarena.training.launch import SummingDDPStrategy, fellow_ranks, started_from_outside
+
+NOT_PASSED_ON = ("accelerator", "devices", "threads", "checkpoint_seconds", "keep_checkpoints")
 
 
-class Replicas(DDPStrategy):
-    """Lightning's processes and process group, without the wrapper: the algorithm sums its own gradients."""
-
-    def configure_ddp(self) -> None:
-        pass
-
-
-class Boundary(Callback):
-    """What happens between iterations. Only the first rank has a `monitor`."""
-
-    def __init__(self, folder: RunFolder, settings: TrainerSettings, monitor: Monitor | None) -> None:
-        self.folder, self.settings, self.monitor = folder, settings, monitor
-        self.signal = 0  # the one that this rank has had
-        self.stopped_by = 0  # the one that all ranks have agreed to stop for
-        self._saved = -float("inf")
-
-    def on_train_start(self, trainer: Trainer, algorithm: Any) -> None:
-        if self.folder.checkpoint.exists():
-            self._restore(trainer, algorithm)
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, self._note_signal)
-        if self.monitor:
-            if self.monitor.sample and isinstance(algorithm, Algorithm):
-                algorithm.collector.watch = self.monitor.sample.watch
-            self.monitor.update()
-
-    def on_train_batch_end(self, trainer: Trainer, algorithm: Any, *_: Any) -> None:
-        if self.monitor:
-            self.monitor.update()
-        due = time.monotonic() - self._saved > self.settings.checkpoint_seconds
-        signals, dues = zip(*ranks.gather((self.signal, due)), strict=True)
-        self.stopped_by = 0 if trainer.should_stop else max(signals)
-        trainer.should_stop |= bool(self.stopped_by)
-        if trainer.should_stop or any(dues):
-            snapshot = algorithm.snapshot()
-            if self.monitor:
-                state = {"algorithm": snapshot, "monitor": self.monitor.state_dict()}
-                write_checkpoint(
-                    self.folder.checkpoint, state, algorithm.progress.env_steps, self.settings.keep_checkpoints
-                )
-                self.monitor.checkpointed()
-            self._saved = time.monotonic()
-
-    def _restore(self, trainer: Trainer, algorithm: Learner) -> None:
-        state = read_checkpoint(self.folder.checkpoint)
-        if (saved := len(state["algorithm"]["ranks"])) != trainer.world_size:
-            raise UsageError(f"The run had {saved} process(es), and can go on only with as many. Set trainer.devices.")
-        algorithm.restore(state["algorithm"])
-        if self.monitor:
-            self.monitor.load_state_dict(state["monitor"])
-
-    def _note_signal(self, number: int, frame: Any) -> None:
-        """Only note it: stopping within an iteration would leave the other ranks waiting."""
-        if self.signal == number == signal.SIGINT:
-            raise KeyboardInterrupt  # the second Ctrl-C
-        self.signal = number
-
-
-def fit(algorithm: Learner, config: RunConfig, monitor: Monitor | None) -> None:
-    """Train to the end of the budget, from the folder's checkpoint if it has one."""
-    settings, folder = config.trainer, RunFolder(Path(str(config.run_dir)).expanduser())
-    boundary, processes = Boundary(folder, settings, monitor), processes_of(settings)
-    several = processes * settings.num_nodes > 1
+def chosen_options(config: RunConfig) -> dict[str, Any]:
+    """The user's arguments for the `Trainer`, built. One of Lightning's own checks them, before a folder is made."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    options = {key: _built(f"trainer.{key}", value) for key, value in vars(config.trainer).items()}
+    options = {key: value for key, value in options.items() if key not in NOT_PASSED_ON}
+    try:
+        options["callbacks"] = [_callback(name, each) for name, each in config.callbacks.items() if each is not None]
+        if options["max_time"] or options["profiler"]:
+            with warnings.catch_warnings(action="ignore"):
+                Trainer(logger=False, accelerator="cpu", max_time=options["max_time"], profiler=options["profiler"])
+    except (MisconfigurationException, TypeError) as error:
+        raise UsageError(f"Lightning refuses a callback or an option of the trainer: {error}") from error
+    return options
+
+
+def _callback(name: str, config: Any) -> Callback:
+    if not (isinstance(config, dict) and "_target_" in config):
+        raise UsageError(f"callbacks.{name} needs a class: pass +callbacks.{name}._target_=module.Class")
+    return constructor(f"callbacks.{name}", config, Callback)()
+
+
+def _built(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_built(key, each) for each in value]
+    return constructor(key, value)() if isinstance(value, dict) and "_target_" in value else value
+
+
+def fit(
+    algorithm: Learner,
+    config: RunConfig,
+    folder: RunFolder,
+    options: dict[str, Any],
+    callbacks: Sequence[Callback],
+    loggers: Sequence[Logger],
+) -> None:
+    """Train to the end of the budget, from the folder's checkpoint if it has one. Only the first rank has loggers."""
+    settings, processes = config.trainer, processes_of(config.trainer)
+    several, curriculum = processes * settings.num_nodes > 1, curriculum_of(config, algorithm.env)
+    own_bar = any(isinstance(callback, ProgressBar) for callback in options["callbacks"])
+    shows_bar = settings.enable_progress_bar and not own_bar and bool(loggers)
+    ours = [*([CurriculumLevel(curriculum)] if curriculum else []), *callbacks, *[BudgetBar()] * shows_bar]
+    cluster = [] if several and started_from_outside() else [LightningEnvironment()]
+    options = options | {
+        "callbacks": [*ours, *options["callbacks"], Checkpoints(config, folder)],
+        "plugins": [AtomicCheckpointIO(), *cluster, *options["plugins"]],
+        "enable_progress_bar": shows_bar or own_bar,
+    }
     with _process_restored(), warnings.catch_warnings(), fellow_ranks(config) if several else nullcontext():
-        warnings.filterwarnings("ignore", module="lightning")  # advice on data loaders, which we do not have
+        warnings.simplefilter("ignore", PossibleUserWarning)  # advice on data loaders, which we do not have
+        warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
         trainer = Trainer(
             accelerator=device_of(settings).type,
             devices=processes,
-            num_nodes=settings.num_nodes,
-            strategy=Replicas() if several else "auto",
-            plugins=None if several and started_from_outside() else LightningEnvironment(),
-            precision=settings.precision,  # type: ignore[arg-type]
-            detect_anomaly=settings.detect_anomaly,
-            callbacks=[boundary],
+            strategy=SummingDDPStrategy() if several else "auto",
+            logger=list(loggers) or DummyLogger(),
+            default_root_dir=folder.path,
             max_epochs=-1,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
+            **options,
         )
         try:
-            trainer.fit(algorithm)
+            trainer.fit(algorithm, ckpt_path=folder.checkpoint if folder.checkpoint.exists() else None)
         except Exception as error:
-            if steps := algorithm.progress.env_steps:
+            if folder.checkpoint.exists():
+                steps = algorithm.progress.env_steps
                 error.add_note(f"That was after {steps:,} steps. The last checkpoint is kept: resume={folder.path}")
             raise
         finally:
             if ranks.is_distributed():
                 torch.distributed.destroy_process_group()
-    if boundary.stopped_by:
-        raise Stopped(boundary.stopped_by, f"Stopped and saved. Go on with resume={folder.path}")
 
 
 @contextmanager

@@ -10,15 +10,23 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 
 from opsarena.errors import UsageError
+from opsarena.parts import as_data, trusted
 from opsarena.training.config import RunConfig, TrainerSettings
 from opsarena.training.devices import processes_of
 
 SECONDS_TO_LEAVE = 60
+
+
+class SummingDDPStrategy(DDPStrategy):
+    """Lightning's process group, without the wrapper: the algorithm sums its own gradients."""
+
+    def configure_ddp(self) -> None:
+        pass
 
 
 def started_from_outside() -> bool:
@@ -63,5 +71,5 @@ def _start(config: RunConfig, rank: int) -> subprocess.Popen:
     fellow = subprocess.Popen(
         [sys.executable, "-m", "opsarena.cli.join"], stdin=subprocess.PIPE, env=variables, text=True
     )
-    print(json.dumps(asdict(config)), file=fellow.stdin, flush=True)
+    print(json.dumps({"config": as_data(config), "trust_code": trusted() is None}), file=fellow.stdin, flush=True)
     return fellow

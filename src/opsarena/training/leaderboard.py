@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -10,18 +9,19 @@ import numpy as np
 import torch
 
 from opsarena.envs.episode_stats import Episodes
-from opsarena.envs.factory import env_label
 from opsarena.evaluation import across_seeds
 from opsarena.evaluation.results import Result, measure_of, read_episodes, write_results
 from opsarena.folder import RunFolder
+from opsarena.parts import as_data
 from opsarena.report.images import draw_comparison
 from opsarena.report.pages import headline, write_sweep_report
+from opsarena.settings import flatten
 from opsarena.tracking.history import validation_curve
-from opsarena.training.config import RunConfig, flatten
+from opsarena.training.config import RunConfig
 from opsarena.training.testing import Comparison, open_evaluator
 
 ALL_TASKS = "all tasks"
-TELLING_KEYS = ("algo.name", "model.name", "model.kind")  # a label uses these before any others
+TELLING_KEYS = ("algo.name", "algo._target_", "model.name", "model.kind")  # a label uses these before any others
 
 Contest = dict[str, list[Episodes]]
 """On one task's test episodes: each config's runs, and each baseline as a single run."""
@@ -41,7 +41,7 @@ class Entrant(NamedTuple):
         evaluation = {key: getattr(self.config.eval, key) for key in ("episodes", "seed", "opponent")}
         env = {
             key: value
-            for key, value in asdict(self.config.env).items()
+            for key, value in as_data(self.config.env).items()
             if key not in ("curriculum", "workers", "vectorised")
         }
         return dict(flatten({"env": env, "eval": evaluation}))
@@ -50,7 +50,7 @@ class Entrant(NamedTuple):
     def method(self) -> dict[str, Any]:
         """All of its config that can change what it learns, but for the seed."""
         ignored = ("seed", "run_dir", "logger.", "hub.")
-        return {key: value for key, value in flatten(asdict(self.config)) if not key.startswith(ignored)}
+        return {key: value for key, value in flatten(as_data(self.config)) if not key.startswith(ignored)}
 
 
 Examiner = Callable[[Entrant, Collection[str]], dict[str, Episodes]]
@@ -88,8 +88,8 @@ def run_leaderboard(
     curves = {}
     for label in dict.fromkeys(labels):
         rivals = [entrant for entrant, theirs in zip(entrants, labels, strict=True) if theirs == label]
-        task = env_label(rivals[0].config.env)
-        task += f" ({label})" * (len({env_label(entrant.config.env) for entrant in entrants}) < len(set(labels)))
+        task = rivals[0].config.env.label
+        task += f" ({label})" * (len({entrant.config.env.label for entrant in entrants}) < len(set(labels)))
         methods = [method or "trained" for method in _labels([rival.method for rival in rivals], TELLING_KEYS)]
         contests[task] = _contest(rivals, methods, examine)
         for name, runs in contests[task].items():

@@ -6,15 +6,18 @@ import math
 import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from opsarena.errors import UsageError
 from opsarena.files import read_text, replacing
-from opsarena.folder import RunFolder
+from opsarena.folder import Job, RunFolder
+from opsarena.parts import as_data
+from opsarena.settings import flatten
 from opsarena.tracking.history import validation_curve
-from opsarena.training.config import RunConfig, flatten, parse_config, read_config
+from opsarena.training.config import RunConfig, parse_config, read_config
+from opsarena.training.outside_code import FOR_TRAINING, trusting_config
 
 FORMAT = 1
 STATUS = "status.json"
@@ -34,17 +37,18 @@ def require_sweep_folder(sweep: Path) -> None:
         raise UsageError(f"run_dir={sweep} is in use, and not by a sweep. Choose another.")
 
 
-def run_job(make_config: Callable[[], RunConfig], job: RunFolder) -> float:
+def run_job(make_config: Callable[[], tuple[RunConfig, bool]], job: RunFolder, name: str) -> float:
     """Returns the last validation's score (or return), for a sweeper to maximise; NaN if there is none.
 
-    A failure is recorded and not raised, so that the other jobs go on.
+    A failure is recorded and not raised, so that the other jobs go on. `make_config` also gives `trust_code`.
     """
     from opsarena.training.assembly import self_contained
     from opsarena.training.launch import leads
     from opsarena.training.run import train
 
     try:
-        config = replace(self_contained(make_config(), new=False), run_dir=str(job.path))
+        config, trust = make_config()
+        config = replace(self_contained(config, new=False), run_dir=str(job.path))
         if not job.config.exists() or parse_config(read_config(job.config)).env != config.env:
             config = self_contained(config, new=True)  # unless the job was saved without a new run's wording
         _require_same(config, job)
@@ -53,7 +57,8 @@ def run_job(make_config: Callable[[], RunConfig], job: RunFolder) -> float:
             print(f"Job {job.path.name} has finished already.", file=sys.stderr)
         else:
             record(job, finished=False, error="it did not finish")
-            train(config, job, RunFolder(job.path.parent))
+            with trusting_config(config, FOR_TRAINING, trust):
+                train(config, job, Job(RunFolder(job.path.parent), name))
         record(job, finished=True, error=None)
     except Exception as error:
         print(
@@ -94,7 +99,7 @@ def summarise(sweep: RunFolder) -> None:
 
 def _require_same(config: RunConfig, job: RunFolder) -> None:
     if job.config.exists():
-        ours, saved = (dict(flatten(asdict(each))) for each in (config, parse_config(read_config(job.config))))
+        ours, saved = (dict(flatten(as_data(each))) for each in (config, parse_config(read_config(job.config))))
         for key in ours | saved:
             if ours.get(key) != saved.get(key) and not key.startswith(FREE_TO_CHANGE):
                 raise UsageError(f"{job.path} holds another run, with {key}={saved.get(key)}. Choose another run_dir.")

@@ -10,10 +10,9 @@ import torch
 from rich.console import Console
 
 from opsarena.envs.episode_stats import Episodes
-from opsarena.envs.factory import env_label
 from opsarena.envs.limits import limits_of
 from opsarena.envs.seeds import TEST
-from opsarena.envs.settings import EnvSettings, SimulatorSettings
+from opsarena.envs.settings import EnvSettings
 from opsarena.envs.text.batch import TextBatch
 from opsarena.errors import UsageError
 from opsarena.evaluation.evaluator import Evaluator
@@ -26,12 +25,13 @@ from opsarena.policies.store import read_notes, require_fit
 from opsarena.report.conversations import conversations_as_text, side_by_side
 from opsarena.report.images import draw_comparison
 from opsarena.report.pages import headline, write_run_report
-from opsarena.report.replay import Take, write_replay
+from opsarena.report.replay import Take, first_episode, picture_of, write_replay
 from opsarena.report.table import comparison_table, leaderboard_tables
 from opsarena.report.transcript import transcript
+from opsarena.settings import flatten
 from opsarena.tracking.history import read_series
-from opsarena.training.config import RunConfig, flatten, parse_config, read_config
-from opsarena.training.tracking import Tracker
+from opsarena.tracking.logger import RunLogger
+from opsarena.training.config import RunConfig, parse_config, read_config
 
 WIDTH_OF_A_LOG = 160
 
@@ -71,11 +71,6 @@ class Comparison:
         raise UsageError(f"{run.path} has no {folder.name}/. Try {', or '.join(remedies)}.")
 
 
-def run_label(config: RunConfig) -> str:
-    model = Path(config.model.name).name if config.model.kind == "language" else config.model.kind
-    return f"{config.algo.name} with {model} on {env_label(config.env)}"
-
-
 def open_evaluator(comparison: Comparison, device: torch.device) -> Evaluator:
     """Raises if any part of the comparison cannot be played."""
     evaluator = Evaluator(comparison.env, comparison.eval, TEST, comparison.eval.episodes, device)
@@ -91,7 +86,7 @@ def open_evaluator(comparison: Comparison, device: torch.device) -> Evaluator:
     return evaluator
 
 
-def run_test(comparison: Comparison, out: RunFolder, tracker: Tracker, device: torch.device) -> Result:
+def run_test(comparison: Comparison, out: RunFolder, logger: RunLogger, device: torch.device) -> Result:
     played, subject, settings = {}, comparison.subject, comparison.eval
     config = parse_config(read_config(subject.config)) if subject else None
     takes: dict[str, Take] = {}
@@ -103,13 +98,13 @@ def run_test(comparison: Comparison, out: RunFolder, tracker: Tracker, device: t
         played |= {name: evaluator.test_baseline(name) for name in evaluator.baselines}
         if not on_text:
             rival = "heuristic" if "heuristic" in evaluator.baselines else "random"
-            takes[rival] = evaluator.replay(evaluator.baselines[rival])
+            takes[rival] = first_episode(evaluator, evaluator.baselines[rival])
         answered, left_out = evaluator.test_endpoints(settings.endpoints, config and config.model)
     if not (played := played | answered):
         raise UsageError("No endpoint answered, so there is nothing to compare.")
     notes = read_notes(subject.policy(settings.checkpoint)) if subject else {}
     about = {
-        "env": env_label(comparison.env),
+        "env": comparison.env.label,
         "env_version": evaluator.env.version,
         **{key: notes.get(key) for key in ("env_steps", "fork_steps", "train_seconds")},
         "episodes": len(evaluator.seeds),
@@ -123,40 +118,40 @@ def run_test(comparison: Comparison, out: RunFolder, tracker: Tracker, device: t
     }
     result = {key: value for key, value in about.items() if value is not None} | compare(played)
     write_results(out.path, result, played)
-    tracker.log(_test_metrics(result), notes.get("env_steps", 0))
+    logger.log_everywhere(_test_metrics(result), notes.get("env_steps", 0))
     replay, conversations = None, None
     if on_text:
         evaluator.transcripts.write(out.completions)
+        logger.log_conversations(evaluator.transcripts.rows)
         conversations = side_by_side(evaluator.transcripts.rows, _shown(played, answered))
         samples = conversations_as_text(evaluator.transcripts.rows)
     else:
-        simulator = comparison.env.name if isinstance(comparison.env, SimulatorSettings) else None
-        replay = {"simulator": simulator, "seed": int(evaluator.seeds[0]), "players": takes}
+        replay = {"simulator": picture_of(comparison.env), "seed": int(evaluator.seeds[0]), "players": takes}
         write_replay(out.path / "replay.json", replay)
         samples = transcript(replay)
     if samples:
         (out.path / "samples.txt").write_text(samples, encoding="utf-8")
     draw_comparison(out.path / "comparison.png", {f"{result['env']}: test {result['measure']}": headline(result)})
     series = read_series(subject.metrics) if subject else {}
-    write_run_report(out.report, _title(config, env_label(comparison.env)), result, series, replay, conversations)
-    tracker.upload(*out.findings, out.metrics)
+    write_run_report(out.report, _title(config, comparison.env.label), result, series, replay, conversations)
+    logger.upload(*out.findings, out.metrics)
     return result
 
 
 def _test_saved(evaluator: Evaluator, name: str, saved: Path | SB3Zip, replay: bool) -> tuple[Episodes, Take | None]:
     """The policy is freed on return, so that one is in memory at a time."""
     if isinstance(saved, SB3Zip):
-        return evaluator.test(name, saved.player), evaluator.replay(
-            saved.player(evaluator.settings.mode)
+        return evaluator.test(name, saved.player), first_episode(
+            evaluator, saved.player(evaluator.settings.mode)
         ) if replay else None
     policy = evaluator.load(saved)
-    return evaluator.test(name, partial(as_player, policy)), evaluator.replay(policy) if replay else None
+    return evaluator.test(name, partial(as_player, policy)), first_episode(evaluator, policy) if replay else None
 
 
 def _title(config: RunConfig | None, tested_on: str) -> str:
     if config is None:
         return tested_on
-    return run_label(config) + f", tested on {tested_on}" * (tested_on != env_label(config.env))
+    return config.label + f", tested on {tested_on}" * (tested_on != config.env.label)
 
 
 def _shown(played: Collection[str], endpoints: Collection[str]) -> list[str]:
@@ -174,11 +169,11 @@ def _test_metrics(result: Result) -> dict[str, float]:
     return {f"test/{name.removesuffix('/mean')}": value for name, value in flatten(chosen, "/")}
 
 
-def show(result: Result | None, folder: RunFolder, tracker: Tracker) -> None:
+def show(result: Result | None, logger: RunLogger) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = WIDTH_OF_A_LOG
     if result:
         console.print(*(leaderboard_tables(result) if "tasks" in result else [comparison_table(result)]))
-    for line in filter(None, [f"Saved in {folder.path}", tracker.hint()]):
+    for line in filter(None, [f"Saved in {logger.folder.path}", logger.hint()]):
         console.print(line, markup=False, soft_wrap=True)

@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opsarena.envs.baselines import baselines_of
-from opsarena.envs.factory import make_array_env, make_text_view
 from opsarena.envs.settings import EnvSettings
 from opsarena.errors import UsageError, unknown
 from opsarena.policies.store import read_policy, require_fit
 from opsarena.report.pages import render
-from opsarena.report.replay import MOST_STEPS, Recorder
-from opsarena.simulators.base import Simulator
+from opsarena.report.replay import MOST_STEPS, Recorder, picture_of
 from opsarena.types import Floats
 
 Picks = dict[tuple[int, int], float]  # by agent and field
@@ -30,11 +28,11 @@ class Blank(NamedTuple):
 class Game:
     def __init__(self, settings: EnvSettings, policy: str | Path, seed: int, task_text: str = "") -> None:
         """`policy` is a baseline's name or a policy's folder."""
-        self.env: Any = make_array_env(settings, 1)
-        self.simulator = settings.name if isinstance(self.env, Simulator) else None
+        self.env: Any = settings.make_arrays(1)
+        self.simulator = picture_of(settings)
         if task_text.strip() and hasattr(self.env, "pose"):
             self.env.pose(task_text)
-        self.recorder = Recorder(self.env, make_text_view(settings, self.env.spaces))
+        self.recorder = Recorder(self.env, settings.text_view(self.env.spaces))
         if isinstance(policy, Path):
             require_fit(policy, self.env)
             player = self.recorder.narrated(read_policy(policy, env=settings), "greedy")

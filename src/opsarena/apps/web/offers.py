@@ -9,12 +9,12 @@ from pathlib import Path
 
 import gradio as gr
 
-from opsarena.envs.factory import takes_text
-from opsarena.envs.settings import EnvSettings, SimulatorSettings
+from opsarena.env_kinds import parse_env
+from opsarena.envs.settings import EnvSettings
 from opsarena.errors import UsageError
 from opsarena.folder import RunFolder
-from opsarena.simulators.registry import simulator_class
-from opsarena.training.config import parse_env, read_config
+from opsarena.simulators.settings import SimulatorSettings
+from opsarena.training.config import read_config
 
 NAMING_KEYS = ("name", "id", "data")  # of the settings, which tell one environment from another
 
@@ -28,11 +28,11 @@ class Offer:
 
     @cached_property
     def takes_text(self) -> bool:
-        return takes_text(self.settings)
+        return self.settings.takes_text()
 
     @property
     def tasks(self) -> list[str]:
-        return list(simulator_class(self.settings.name).tasks) if isinstance(self.settings, SimulatorSettings) else []
+        return list(self.settings.simulator.tasks) if isinstance(self.settings, SimulatorSettings) else []
 
     def on(self, task: str | None) -> "Offer":
         if not isinstance(self.settings, SimulatorSettings) or not task:

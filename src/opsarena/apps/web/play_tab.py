@@ -11,7 +11,6 @@ import gradio as gr
 from opsarena.apps.web.game import Game
 from opsarena.apps.web.offers import Offer, shown_errors
 from opsarena.envs.baselines import baselines_of
-from opsarena.envs.factory import make_array_env
 from opsarena.errors import UsageError
 from opsarena.folder import RunFolder
 
@@ -46,7 +45,7 @@ class PlayTab:
         by_hand.click(self.play_by_hand, [game, *blanks], shown, **playing)
 
     def policies(self, name: str) -> list[str]:
-        with shown_errors(), closing(make_array_env(self.offers[name].settings, 1)) as env:
+        with shown_errors(), closing(self.offers[name].settings.make_arrays(1)) as env:
             return [*reversed(baselines_of(env)), *(RUN + run for run in self.offers[name].runs(self.root))]
 
     def choose(self, name: str) -> tuple[Any, ...]:

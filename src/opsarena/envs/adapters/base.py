@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from opsarena.envs.settings import AdapterSettings
+from opsarena.envs.adapters.settings import AdapterSettings
 from opsarena.envs.spaces import Spaces
 from opsarena.errors import UsageError
 from opsarena.imports import user_object

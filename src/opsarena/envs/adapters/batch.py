@@ -8,21 +8,19 @@ from typing import Any, Self
 import numpy as np
 
 from opsarena.envs.adapters.base import Frames
+from opsarena.envs.adapters.settings import AdapterSettings
 from opsarena.envs.adapters.workers import FAILED_ROW, Adapters, Order, Workers, open_adapter
 from opsarena.envs.batch import BatchEnv
-from opsarena.envs.settings import AdapterSettings
 from opsarena.envs.spaces import text_table
-from opsarena.errors import UsageError
+from opsarena.envs.text.batch import AnyBatch
+from opsarena.envs.text.episodes import EpisodeBatch
+from opsarena.errors import NotReplayable, UsageError
 from opsarena.types import Bools, Floats, Ints, Observation, Step
 
 log = logging.getLogger(__name__)
 
 # Where nobody has set a limit, a greedy policy that walks into a wall would be evaluated for ever.
 DEFAULT_TIME_LIMIT = 10_000
-
-
-class NotReplayable(UsageError):
-    """The same seed and actions gave another episode."""
 
 
 class Histories:
@@ -205,3 +203,10 @@ class AdapterBatch(BatchEnv):
     def close(self) -> None:
         for adapters in filter(None, (self._adapters, self._fork_adapters)):
             adapters.close()
+
+
+def open_batch(settings: AdapterSettings, size: int) -> AnyBatch:
+    """Conversations if its actions are text, and arrays otherwise."""
+    if settings.takes_text():
+        return EpisodeBatch(settings.open_text_env, settings, size, settings.label)
+    return AdapterBatch(settings, size)

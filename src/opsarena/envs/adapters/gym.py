@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from opsarena.envs.adapters.base import Frames, costs_in, wrapped
-from opsarena.envs.settings import AdapterSettings
+from opsarena.envs.adapters.settings import AdapterSettings
 from opsarena.envs.spaces import Codec, Spaces
 from opsarena.errors import UsageError
 from opsarena.imports import user_module

@@ -6,7 +6,7 @@ from typing import Any
 
 from opsarena.envs.adapters.base import costs_in, wrapped
 from opsarena.envs.adapters.gym import make_gym
-from opsarena.envs.settings import AdapterSettings
+from opsarena.envs.adapters.settings import AdapterSettings
 from opsarena.envs.text.conversation import Conversation
 from opsarena.envs.text.episode import Outcome, TextEnv
 from opsarena.envs.text.types import Reply, Turn

@@ -9,7 +9,7 @@ from gymnasium.spaces import Dict, Discrete, Text
 from opsarena.envs.adapters.remote_actions import ActionFields
 from opsarena.envs.adapters.remote_session import Session, served_schema, warn_of_seeds, warn_of_unseen, warn_once
 from opsarena.envs.adapters.schema import Schema, Shape, Unsupported, record, resolved, shape_of
-from opsarena.envs.settings import RemoteSettings
+from opsarena.envs.adapters.settings import RemoteSettings
 from opsarena.envs.spaces import MASK_KEY
 from opsarena.errors import UsageError, unknown
 

@@ -10,7 +10,7 @@ from jsonschema import Draft202012Validator
 from jsonschema.exceptions import best_match
 
 from opsarena.envs.adapters.schema import Schema, Shape, Unsupported, as_word, one_of, resolved, shape_of
-from opsarena.envs.settings import RemoteSettings
+from opsarena.envs.adapters.settings import RemoteSettings
 from opsarena.envs.text.constraints import constraint_in
 from opsarena.envs.text.types import Constraint
 from opsarena.errors import UsageError, unknown

@@ -5,7 +5,7 @@ from typing import Any
 
 from opsarena.envs.adapters.remote_session import warn_of_unseen, warn_once
 from opsarena.envs.adapters.schema import as_word
-from opsarena.envs.settings import RemoteSettings
+from opsarena.envs.adapters.settings import RemoteSettings
 from opsarena.envs.text.types import Message
 
 OUTCOME = ("done", "reward", "truncated", "score", "cost", "costs")  # read as such, and not shown

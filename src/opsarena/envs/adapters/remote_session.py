@@ -14,7 +14,7 @@ from openenv.core.generic_client import GenericEnvClient
 from websockets.exceptions import ConnectionClosed
 
 from opsarena.envs.adapters.schema import Schema
-from opsarena.envs.settings import RemoteSettings
+from opsarena.envs.adapters.settings import RemoteSettings
 from opsarena.errors import UsageError
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from opsarena.envs.adapters.remote_actions import ActionFields, WrittenAction
 from opsarena.envs.adapters.remote_messages import Narrator, joined
 from opsarena.envs.adapters.remote_session import Refused, Result, Session, served_schema, warn_of_seeds, warn_once
 from opsarena.envs.adapters.schema import resolved
+from opsarena.envs.adapters.settings import RemoteSettings
 from opsarena.envs.adapters.text_actions import ARRAYS_ONLY
-from opsarena.envs.settings import RemoteSettings
 from opsarena.envs.text.episode import Outcome, TextEnv
 from opsarena.envs.text.types import Message, Reply, Tool, Turn
 from opsarena.errors import UsageError, unknown

@@ -6,7 +6,7 @@ from gymnasium.spaces import Text
 
 from opsarena.envs.adapters.base import wrapped
 from opsarena.envs.adapters.gym import make_gym
-from opsarena.envs.settings import AdapterSettings
+from opsarena.envs.adapters.settings import AdapterSettings
 from opsarena.envs.text.episode import TextEnv
 from opsarena.errors import UsageError
 

@@ -7,11 +7,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import iterate
 
-from opsarena.envs.adapters.batch import AdapterBatch, NotReplayable
+from opsarena.envs.adapters.batch import AdapterBatch
+from opsarena.envs.adapters.settings import AdapterSettings
 from opsarena.envs.batch import BatchEnv
-from opsarena.envs.settings import AdapterSettings
 from opsarena.envs.spaces import MASK_KEY, text_table
-from opsarena.errors import UsageError
+from opsarena.errors import NotReplayable, UsageError
 from opsarena.types import Bools, Floats, Ints, Observation, Step
 
 

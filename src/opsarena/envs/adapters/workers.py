@@ -12,7 +12,7 @@ import numpy as np
 
 from opsarena.envs.adapters.base import EnvAdapter, Frames
 from opsarena.envs.adapters.gym import GymAdapter, make_gym
-from opsarena.envs.settings import AdapterSettings, RemoteSettings
+from opsarena.envs.adapters.settings import AdapterSettings, RemoteSettings
 from opsarena.imports import require_extra
 from opsarena.types import Floats
 

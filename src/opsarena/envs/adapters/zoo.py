@@ -7,7 +7,7 @@ import numpy as np
 from pettingzoo import ParallelEnv
 
 from opsarena.envs.adapters.base import EnvAdapter, Frames, costs_in, wrapped
-from opsarena.envs.settings import AdapterSettings
+from opsarena.envs.adapters.settings import AdapterSettings
 from opsarena.envs.spaces import Codec, Spaces
 from opsarena.errors import UsageError
 from opsarena.imports import user_module, user_object

@@ -7,8 +7,8 @@ from typing import Any
 from pettingzoo import ParallelEnv
 
 from opsarena.envs.adapters.gym_text import action_of
+from opsarena.envs.adapters.settings import AdapterSettings
 from opsarena.envs.adapters.zoo import make_zoo, team_costs, team_score
-from opsarena.envs.settings import AdapterSettings
 from opsarena.envs.text.conversation import Conversation
 from opsarena.envs.text.episode import Outcome, TextEnv
 from opsarena.envs.text.types import Reply, Turn

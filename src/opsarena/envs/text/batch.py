@@ -23,6 +23,7 @@ class TextBatch(ABC):
 
     reward_parts: tuple[str, ...] = ("reward",)  # each of a step's parts is already weighted
     version: int | None = None
+    costs = planner = None  # as a `BatchEnv` has them
     level: int | None = None  # of a curriculum, where there is one
 
     def __init__(self, agents: tuple[str, ...], size: int) -> None:
@@ -103,7 +104,7 @@ class TextBatch(ABC):
         """Players that know what a policy cannot, such as `answers`. They may teach, and are never baselines."""
         return {}
 
-    def note_progress(self, iterations: int, share: float) -> None:  # noqa: B027
+    def note_progress(self, iterations: int, fraction: float) -> None:  # noqa: B027
         """How far training has come, for rewards that follow a schedule."""
 
     def close(self) -> None:  # noqa: B027

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from opsarena.envs.adapters.batch import NotReplayable
 from opsarena.envs.text.batch import TextBatch, TextPlayer
 from opsarena.envs.text.constraints import reply_constraint
 from opsarena.envs.text.episode import Outcome, TextEnv
 from opsarena.envs.text.global_random import GlobalRandom
 from opsarena.envs.text.settings import TextSettings
 from opsarena.envs.text.types import Choices, Constraint, Replies, Reply, TextRule, Turn, Turns
-from opsarena.errors import UsageError
+from opsarena.errors import NotReplayable, UsageError
 from opsarena.types import Floats, Ints, Step
 
 log = logging.getLogger(__name__)

@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from opsarena.envs.text.batch import TextBatch, TextPlayer
-from opsarena.envs.text.constraints import obeys, reply_constraint, schema_read
+from opsarena.envs.text.constraints import obeys, reply_constraint
 from opsarena.envs.text.dataset import Dataset, Row, load_dataset
 from opsarena.envs.text.rewards import Attempt, TrainerState, as_messages, make_rubric
 from opsarena.envs.text.settings import PromptsSettings
@@ -19,25 +18,12 @@ from opsarena.envs.text.tools import Result, Toolbox
 from opsarena.envs.text.types import Choices, Message, Replies, Reply, TextRule, Turn, Turns, replying
 from opsarena.envs.text.verifiers import last_number_in
 from opsarena.errors import UsageError
-from opsarena.files import anchored
 from opsarena.imports import user_object
 from opsarena.types import Floats, Ints, Step
 
 TURNS_WITH_TOOLS = 8  # unless env.max_turns says otherwise
 TRIAL_ROWS = 4
 CONSTANT_CANDIDATES, CONSTANT_ROWS = 16, 256
-
-
-def label(settings: PromptsSettings) -> str:
-    path = Path(settings.data)
-    return path.stem if path.is_file() or path.suffix[1:].isalpha() else path.name
-
-
-def with_paths_anchored(settings: PromptsSettings) -> PromptsSettings:
-    """Settings that mean the same from any working folder."""
-    reply = replace(settings.reply, json_schema=schema_read(settings.reply.json_schema))
-    expect = replace(settings.expect, json_schema=schema_read(settings.expect.json_schema))
-    return replace(settings, data=anchored(settings.data), reply=reply, expect=expect)
 
 
 class PromptsTask:
@@ -95,7 +81,7 @@ class PromptsTask:
 def _shared_task(settings: PromptsSettings) -> PromptsTask:
     """A run's batches share one, so that its checks and warnings happen once. A notebook may redefine a function."""
     functions = tuple(id(user_object(name)) for name in [*settings.rewards, *settings.tools] if ":" in name)
-    return _cached_task(json.dumps(asdict(with_paths_anchored(settings))), load_dataset(settings), functions)
+    return _cached_task(json.dumps(asdict(settings.self_contained())), load_dataset(settings), functions)
 
 
 @lru_cache(maxsize=2)
@@ -123,10 +109,10 @@ class PromptsBatch(TextBatch):
         self.trainer_state = TrainerState()  # forks share it
         self._episodes = [Episode(0, grade={})] * size
 
-    def note_progress(self, iterations: int, share: float) -> None:
+    def note_progress(self, iterations: int, fraction: float) -> None:
         self.trainer_state.global_step, self.trainer_state.max_steps = (
             iterations,
-            round(iterations / share) if share else 1,
+            round(iterations / fraction) if fraction else 1,
         )
 
     def held_out(self, stream: range) -> int:

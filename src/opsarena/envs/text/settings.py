@@ -1,11 +1,35 @@
 """The `env` section of a config, for text tasks."""
 
-from dataclasses import field
-from typing import Annotated, Any
+import re
+from dataclasses import field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field
 
+from opsarena.endpoint import outside_endpoint
+from opsarena.envs.settings import EnvSettings
+from opsarena.files import anchored
+from opsarena.parts import Named
 from opsarena.settings import Count, Natural, Positive, Url, one_of, settings
+
+if TYPE_CHECKING:
+    from opsarena.envs.text.batch import TextBatch
+
+_GEM_GAME = re.compile(r"game:[\w-]+")  # GEM's other tasks fetch data, or run what the model writes
+# reasoning-gym's scorers for these pass a reply to `eval` or to SymPy's parser, and a run can dictate its replies.
+RUNS_REPLIES = (
+    "binary_matrix",
+    "composite",
+    "countdown",
+    "intermediate_integration",
+    "n_queens",
+    "polynomial_multiplication",
+    "puzzle24",
+    "simple_integration",
+    "spiral_matrix",
+    "string_insertion",
+)
 
 
 @settings
@@ -18,10 +42,35 @@ class ReplySettings:
 
 
 @settings
-class TextSettings:
+class TextSettings(EnvSettings):
+    name: str = "text"
     system_prompt: str | None = None
     max_turns: Count | None = None  # an agent's replies in one episode
     reply: ReplySettings = field(default_factory=ReplySettings)
+
+    def self_contained(self) -> Self:
+        return replace(self, reply=_with_schema_read(self.reply))
+
+
+@settings
+class TextEnvSettings(TextSettings):
+    """For a `TextEnv` of the user's."""
+
+    name: Annotated[str, one_of("text")] = "text"
+
+    def __post_init__(self) -> None:
+        if not self._target_:
+            raise ValueError("name your TextEnv, as env._target_=module.Class")
+
+    @property
+    def label(self) -> str:
+        return self.class_name
+
+    def make(self, size: int) -> "TextBatch":
+        from opsarena.envs.text.episode import TextEnv
+        from opsarena.envs.text.episodes import EpisodeBatch
+
+        return EpisodeBatch(self.constructor("env", TextEnv), self, size, self.label)
 
 
 @settings
@@ -48,6 +97,8 @@ class JudgeSettings:
 
 @settings
 class PromptsSettings(TextSettings):
+    built_in: ClassVar = {"prompts": "opsarena.envs.text.prompts.PromptsBatch"}
+
     name: Annotated[str, one_of("prompts")] = "prompts"
     data: str  # a file, a folder or a Hub id
     subset: str | None = None  # of a Hub dataset that has several
@@ -60,11 +111,66 @@ class PromptsSettings(TextSettings):
     tools: list[str] = field(default_factory=list)  # module:function
     tool_timeout: Positive = 30.0  # seconds
 
+    def __post_init__(self) -> None:
+        self.named(self.name)
+
+    @property
+    def label(self) -> str:
+        path = Path(self.data)
+        return path.stem if path.is_file() or path.suffix[1:].isalpha() else path.name
+
+    @property
+    def at_once(self) -> int:
+        return 64
+
+    def self_contained(self) -> Self:
+        return replace(super().self_contained(), data=anchored(self.data), expect=_with_schema_read(self.expect))
+
+    def outside_code(self) -> Named:
+        yield from super().outside_code()
+        if any(":" in reward for reward in self.rewards):
+            yield ("rewards",), as_typed(self.rewards)
+        if self.tools:
+            yield ("tools",), as_typed(self.tools)
+        if "://" in self.data:
+            yield ("data",), self.data
+        if self.judge.url:
+            yield from outside_endpoint(self.judge, "judge")
+
 
 @settings
 class GameSettings(TextSettings):
+    built_in: ClassVar = dict.fromkeys(("textarena", "gem", "reasoning_gym"), "opsarena.envs.text.games.make_games")
+
     name: Annotated[str, one_of("textarena", "gem", "reasoning_gym")]
     id: str
     kwargs: dict[str, Any] = field(default_factory=dict)
     opponent: str | None = None  # TextArena's other players: "random", or module:function; None is self-play
     listed_moves_only: bool = False  # confine replies to the moves that a TextArena game lists
+
+    def __post_init__(self) -> None:
+        self.named(self.name)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.id}"
+
+    def outside_code(self) -> Named:
+        yield from super().outside_code()
+        if ":" in (self.opponent or ""):
+            yield ("opponent",), self.opponent
+        runs_code = {"textarena": ":" in self.id, "gem": not _GEM_GAME.fullmatch(self.id)}
+        if runs_code.get(self.name, self.id in RUNS_REPLIES):
+            yield ("id",), self.id
+
+
+def as_typed(names: list[str]) -> str:
+    return f"[{','.join(names)}]"
+
+
+def _with_schema_read(section: Any) -> Any:
+    if section.json_schema is None:
+        return section
+    from opsarena.envs.text.constraints import schema_read
+
+    return replace(section, json_schema=schema_read(section.json_schema))

@@ -7,7 +7,6 @@ from typing import Any, Self
 import numpy as np
 
 from opsarena.envs.batch import BatchEnv, Player
-from opsarena.envs.factory import make_text_view
 from opsarena.envs.settings import EnvSettings
 from opsarena.envs.spaces import Spaces
 from opsarena.envs.text.batch import TextBatch, TextPlayer
@@ -31,7 +30,7 @@ class Translator:
         self, settings: EnvSettings, spaces: Spaces, envs: int, history: int, free: bool, reasoning: bool
     ) -> None:
         self.spaces, self.history, self.free = spaces, history, free
-        self.view, agents = make_text_view(settings, spaces), range(len(spaces.spec.agents))
+        self.view, agents = settings.text_view(spaces), range(len(spaces.spec.agents))
         self._parser = user_object(reference) if (reference := getattr(settings, "parser", None)) else None
         self._instructions = [self.view.instruction(agent) + f" {REASONING}" * reasoning for agent in agents]
         self._fields = [tuple(map(tuple, self.view.replies(agent))) for agent in agents]

@@ -21,7 +21,6 @@ from opsarena.policies.llm.listed import Trie
 from opsarena.policies.llm.loading import load_model
 from opsarena.policies.llm.memory import cache_tokens, pack_tokens
 from opsarena.policies.llm.readers import TreeReader, choose_reader
-from opsarena.policies.llm.sampler import Sampler
 from opsarena.policies.llm.samples import Request, Samples
 from opsarena.policies.llm.tuning import Adapters, AllWeights
 from opsarena.policies.moments import Total
@@ -37,6 +36,7 @@ class LanguagePolicy(Policy[Samples]):
         super().__init__(spec)
         assert isinstance(spec.model, LanguageSettings)
         self.settings = settings = spec.model
+        self.remembers = settings.history > 0
         self.copies = 1 if settings.share_parameters else len(spec.agents)
 
         base, self.tokenizer = load_model(settings, device, self.copies, spec.writes)
@@ -84,9 +84,6 @@ class LanguagePolicy(Policy[Samples]):
                 f"{self.context}. Shorten them, lower model.max_new_tokens or env.max_turns, or choose a model with "
                 "a longer context."
             )
-
-    def sampler(self) -> Sampler:
-        return Sampler(self)
 
     def values(self, states: Tensor, agent: int) -> Tensor:
         return self.critics[self.adapter_of(agent)](states) if self.critics else states[:, :0].float()

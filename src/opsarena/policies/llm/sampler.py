@@ -41,8 +41,11 @@ class Draft:
         return Completion(tuple(self.tokens), self.log_probs, reason, entropy, self.allowed)
 
 
-class Sampler:
-    """Good until the policy's weights change. Meanwhile it remembers what it has read, such as the earlier turns."""
+class LocalSampler:
+    """Good until the policy's weights change. Meanwhile it remembers what it has read, such as the earlier turns.
+
+    It is the base of any other sampler, which replaces `sample`. Values and listed replies need the learner's model.
+    """
 
     def __init__(self, policy: LanguagePolicy) -> None:
         self.policy, self.settings, self.temperature = policy, policy.settings, policy.spec.temperature

@@ -11,18 +11,23 @@ import torch
 from opsarena.envs.text.types import Replies, Reply, Turns
 from opsarena.policies.base import Policy
 from opsarena.policies.llm.samples import Request, Sample
+from opsarena.policies.settings import SamplerSettings
 from opsarena.types import Bools
 
 if TYPE_CHECKING:
     from opsarena.policies.llm.policy import LanguagePolicy
+    from opsarena.policies.llm.sampler import LocalSampler
 
 
 class Speaker:
     """A `TextRule`, greedy without a generator. It is good until the policy's weights change."""
 
-    def __init__(self, policy: Policy, generator: torch.Generator | None) -> None:
+    def __init__(
+        self, policy: Policy, generator: torch.Generator | None, sampler: SamplerSettings | None = None
+    ) -> None:
         self.policy: LanguagePolicy = policy  # type: ignore[assignment]
-        self.sampler, self.generator = self.policy.sampler(), generator
+        self.sampler: LocalSampler = (sampler or SamplerSettings()).constructor("sampler")(policy)
+        self.generator = generator
         self.latest: list[Sample] = []  # for the agents who were active when it was last called
 
     def __call__(self, observation: Turns) -> Replies:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -73,7 +73,13 @@ class Adapters(nn.Module):
         return self._activate(self._references[index])
 
     def weights(self) -> dict[str, Tensor]:
-        return {name: weight.detach() for name, weight in self._trainable.items()}
+        """Each adapter's name, and then PEFT's for the weight."""
+        own = {name: weight.detach() for name, weight in self._trainable.items()}
+        return {
+            f"{name}.{key}": weight
+            for name in self.names
+            for key, weight in get_peft_model_state_dict(self.model, own, name, save_embedding_layers=False).items()
+        }
 
     def write(self, folder: Path) -> None:
         """PEFT's own layout: a shared adapter in `folder`, and an agent's in a folder under it."""
@@ -82,10 +88,14 @@ class Adapters(nn.Module):
 
     def read(self, folder: Path) -> dict[str, Tensor]:
         return {
-            key.replace(".weight", f".{name}.weight"): weight
+            f"{name}.{key}": weight
             for name in self.names
             for key, weight in load_file(folder / name.removeprefix("default") / "adapter_model.safetensors").items()
         }
+
+    def merged(self, index: int) -> Any:
+        """The base with one adapter added into its weights. This object is of no use afterwards."""
+        return self.model.merge_and_unload(adapter_names=[self.names[index]])
 
     def _activate(self, names: list[str]) -> Any:
         if names != self._active:
@@ -128,6 +138,8 @@ class AllWeights(nn.Module):
 
     def tuned(self, index: int) -> Any:
         return self.model
+
+    merged = tuned
 
     def keep_reference(self, base: bool) -> None:
         """No weight is frozen, so the reference is always a copy of them all as they are now."""

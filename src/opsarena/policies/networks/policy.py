@@ -4,17 +4,16 @@ import math
 from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
 import torch
-from gymnasium.spaces import Discrete
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from opsarena.errors import UsageError
 from opsarena.policies.base import Policy, PolicySpec, Scores, Terms
 from opsarena.policies.distribution import IMPOSSIBLE, Distribution
 from opsarena.policies.moments import Moments, Total
-from opsarena.policies.networks.architectures import Lstm, Mlp, SetNetwork, Tabular
+from opsarena.policies.networks.base import Network, NetworkSpec
 from opsarena.policies.networks.batch import Moves, Output, PolicyBatch
 from opsarena.policies.settings import NetworkSettings
 
@@ -43,17 +42,17 @@ class NetworkPolicy(Policy[Moves]):
         team = self.sees_team * agents * env_spec.features
         each = env_spec.entities.choices if env_spec.entities else [0] * len(env_spec.choices)
         outputs = [*zip(env_spec.choices, each, strict=True), (len(env_spec.low), 0)]
-        self.actors = nn.ModuleList(self._tower(inputs, outputs, ACTOR_GAIN) for _ in range(copies))
-        self.critics = nn.ModuleList(
-            self._tower(team + inputs, [(spec.values, 0)], CRITIC_GAIN) for _ in range(copies if spec.values else 0)
-        )
-        self.recurrent = settings.kind == "lstm"
-        self._tower_memory = 2 * settings.memory * self.recurrent
-        self.memory_size = self._tower_memory * (2 if spec.values else 1)
+        network = settings.constructor("model", Network)
+        actors = [network(NetworkSpec(settings, self.spaces, inputs, outputs, ACTOR_GAIN)) for _ in range(copies)]
+        critic = NetworkSpec(settings, self.spaces, team + inputs, [(spec.values, 0)], CRITIC_GAIN)
+        self.actors = nn.ModuleList(actors)
+        self.critics = nn.ModuleList(network(critic) for _ in range(copies if spec.values else 0))
+        self.actor_memory: int = actors[0].memory_size
+        self.remembers = self.actor_memory > 0
+        self.memory_size = self.actor_memory * (2 if spec.values else 1)
         self.log_std = nn.Parameter(torch.full((copies, len(env_spec.low)), math.log(settings.initial_std)))
 
-        # Statistics for each slot would undo the set network's sharing.
-        normalised = settings.normalise_observations and settings.kind != "set" and any(env_spec.measured)
+        normalised = settings.normalise_observations and actors[0].normalised and any(env_spec.measured)
         self.normaliser = Moments(env_spec.features) if normalised else None
         low, high = torch.tensor(env_spec.low), torch.tensor(env_spec.high)
         bounded = (high - low).isfinite() & (high > low) & (high - low < 1e30)
@@ -61,32 +60,20 @@ class NetworkPolicy(Policy[Moves]):
         self.register_buffer("centre", torch.where(bounded, (high + low) / 2, 0.0), persistent=False)
         self.register_buffer("half_range", torch.where(bounded, (high - low) / 2, 1.0), persistent=False)
 
-    def _tower(self, inputs: int, outputs: list[tuple[int, int]], gain: float) -> nn.Module:
-        """`outputs` has, for each group, its size and how many of those belong to each entity."""
-        if self.settings.kind != "set":
-            [codec, *others] = self.spaces.codecs
-            tabular = isinstance(codec.seen_space, Discrete) and not others
-            shape = Lstm if self.settings.kind == "lstm" else Tabular if tabular else Mlp
-            return shape(self.settings, inputs, sum(size for size, _ in outputs), gain)
-        if (entities := self.env_spec.entities) is None:
-            raise UsageError("model=set needs an environment made of like entities, such as cloud. Use model=mlp.")
-        groups = [(size - each * entities.count, each) for size, each in outputs]
-        return SetNetwork(self.settings, inputs, entities, groups, gain)
-
     def forward(self, inputs: PolicyBatch) -> Output:
         features = self._identified(self.normalised(inputs.features), inputs)
         actor_memory = critic_memory = memory = inputs.memory
-        if self.recurrent:
-            actor_memory, critic_memory = memory[inputs.first].tensor_split([self._tower_memory], dim=1)
+        if self.remembers:
+            actor_memory, critic_memory = memory[inputs.first].tensor_split([self.actor_memory], dim=1)
         outputs, actor_memory = _route(self.actors, inputs, features, actor_memory)
-        values, critic_memory = self._judge(inputs, features, critic_memory)
-        if self.recurrent:
+        values, critic_memory = self._values(inputs, features, critic_memory)
+        if self.remembers:
             memory = torch.cat([actor_memory, critic_memory], dim=1)
         return Output(self.distribution(outputs, inputs), values, memory)
 
     def choose(self, inputs: PolicyBatch, samples: int, generator: torch.Generator | None) -> tuple[Tensor, Output]:
         """Actions [rows, samples, action_size], greedy without a generator. Only a recurrent policy gives values."""
-        if self.recurrent:
+        if self.remembers:
             output = self(inputs)
         else:
             distribution = self.distribution(self.outputs(self.normalised(inputs.features), inputs), inputs)
@@ -112,14 +99,14 @@ class NetworkPolicy(Policy[Moves]):
 
     def values(self, inputs: PolicyBatch) -> Tensor:
         features = self._identified(self.normalised(inputs.features), inputs)
-        return self._judge(inputs, features, inputs.memory[:, self._tower_memory :])[0]
+        return self._values(inputs, features, inputs.memory[:, self.actor_memory :])[0]
 
     def _identified(self, features: Tensor, inputs: PolicyBatch) -> Tensor:
         if self.identities:
             features = torch.cat([nn.functional.one_hot(inputs.agent, self.identities), features], dim=1)
         return features
 
-    def _judge(self, inputs: PolicyBatch, features: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+    def _values(self, inputs: PolicyBatch, features: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         if not self.critics:
             return features[:, :0], memory
         if self.sees_team:
@@ -178,16 +165,16 @@ def _split(columns: Tensor, sizes: Sequence[int]) -> Sequence[Tensor]:
     return [columns if size else columns.new_empty(len(columns), 0) for size in sizes]
 
 
-def _route(towers: nn.ModuleList, inputs: PolicyBatch, features: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-    """Run the one shared tower, or each agent's own on that agent's rows."""
-    shared, *others = towers
+def _route(networks: Any, inputs: PolicyBatch, features: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+    """Run the one shared network, or each agent's own on that agent's rows."""
+    shared, *others = networks
     if not others:
-        outputs, memory = shared.forward(features, memory, inputs.first)
+        outputs, memory = shared.unroll(features, memory, inputs.first)
         return outputs.float(), memory.float()
     owners = inputs.agent[inputs.first] if memory.shape[1] else inputs.agent
     results = []
     for agent in inputs.agent.unique().tolist():
         rows = inputs.agent == agent
-        results.append(towers[agent](features[rows], memory[owners == agent], inputs.first[rows]))
+        results.append(networks[agent].unroll(features[rows], memory[owners == agent], inputs.first[rows]))
     outputs, memory = (torch.cat(parts).float() for parts in zip(*results, strict=True))
     return outputs[inputs.agent.argsort(stable=True).argsort()], memory[owners.argsort(stable=True).argsort()]

@@ -1,4 +1,4 @@
-"""The figures that define a country. Money is in units of what it produces in one normal turn."""
+"""The parameters that define a country. Money is in units of what it produces in one normal turn."""
 
 from typing import Annotated
 

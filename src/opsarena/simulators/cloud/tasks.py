@@ -1,4 +1,4 @@
-"""The figures that define a fleet. Money is in units of what an average resource costs for one step."""
+"""The parameters that define a fleet. Money is in units of what an average resource costs for one step."""
 
 from typing import Self
 

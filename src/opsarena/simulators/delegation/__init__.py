@@ -60,7 +60,7 @@ class Delegation(Simulator[DelegationTask]):
         Entities(count=SLOTS, features=SLOT_FEATURES, choices=(VERB_COUNT, 0)),
     )
 
-    def __init__(self, task: str, size: int = 1, scenario: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, task: str | None, size: int = 1, scenario: Mapping[str, Any] | None = None) -> None:
         super().__init__(task, size, scenario)
         self.bank = open_bank(self.task)
         if empty := self.bank.empty_splits(self.task):

@@ -1,4 +1,4 @@
-"""The figures that define an orchestrator's job. Times are in simulated seconds."""
+"""The parameters that define an orchestrator's job. Times are in simulated seconds."""
 
 from typing import Self
 

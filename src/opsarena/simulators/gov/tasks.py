@@ -1,4 +1,4 @@
-"""The figures that define an office. Time is in days, and effort in officer-days."""
+"""The parameters that define an office. Time is in days, and effort in officer-days."""
 
 from typing import Annotated, Self
 

@@ -7,7 +7,7 @@ from opsarena.simulators.curriculum import Level
 from opsarena.simulators.sensors.tasks import SensorsTask
 
 LEVELS_BETWEEN_TASKS = 5  # so that each adds 0.1 to the difficulty
-GRADED_FIGURES = ("steps", "sensors", "targets", "misreport_chance", "failure_chance")
+GRADED_PARAMETERS = ("steps", "sensors", "targets", "misreport_chance", "failure_chance")
 DRILL_SHARE = 0.2  # of a level's episodes, for each drill
 LURES, SILENCES = {"lure_chance": 0.3}, {"silence_chance": 0.1}
 
@@ -25,13 +25,13 @@ def levels_through(tasks: Sequence[SensorsTask]) -> list[Level]:
 
 
 def _between(easier: SensorsTask, harder: SensorsTask, share: float, goal: SensorsTask) -> SensorsTask:
-    """The figures that are not graded are the goal's, so that a user's own platforms serve throughout."""
-    figures = {}
-    for name in GRADED_FIGURES:
+    """The parameters that are not graded are the goal's, so that a user's own platforms serve throughout."""
+    parameters = {}
+    for name in GRADED_PARAMETERS:
         start, end = getattr(easier, name), getattr(harder, name)
         value = start + share * (end - start)
-        figures[name] = round(value) if isinstance(start, int) else value
-    return goal.changed(figures)
+        parameters[name] = round(value) if isinstance(start, int) else value
+    return goal.changed(parameters)
 
 
 def _with_drills(task: SensorsTask, *drills: dict[str, float]) -> Level:

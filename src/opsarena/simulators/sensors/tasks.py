@@ -1,4 +1,4 @@
-"""The figures that define a watch. Time is in steps, and positions lie on a front of length 1."""
+"""The parameters that define a watch. Time is in steps, and positions lie on a front of length 1."""
 
 from typing import Annotated, Self
 
@@ -72,7 +72,7 @@ class SensorsTask(Task):
 
     @classmethod
     def dtype(cls) -> np.dtype:
-        """Kernels also get the figures of each platform as tables."""
+        """Kernels also get the parameters of each platform as tables."""
         tables = [
             ("capability", np.float32, (len(PROPOSERS), len(KINDS))),
             ("worth", np.float32, (len(PROPOSERS), len(KINDS), len(PRIORITIES))),

@@ -1,0 +1,6 @@
+# A `Simulator` of your own.
+defaults:
+  - /schema/simulator@_here_
+  - _self_
+
+_target_: ???

@@ -1,0 +1,5 @@
+defaults:
+  - /schema/sampler@_here_
+  - _self_
+
+_target_: opsarena.policies.llm.sampler.LocalSampler

@@ -1,0 +1,1 @@
+task: district_backlog_easy

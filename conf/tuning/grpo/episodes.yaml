@@ -1,0 +1,1 @@
+group_size: 8  # a group of episodes cannot be every action

@@ -1,0 +1,1 @@
+group_size: all

@@ -1,0 +1,3 @@
+credit: turn
+gamma: 1.0
+envs: 4

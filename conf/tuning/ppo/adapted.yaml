@@ -1,0 +1,11 @@
+envs: 16
+rollout_steps: 128
+epochs: 6
+minibatches: 8
+gamma: 0.99
+gae_lambda: 0.95
+learning_rate: 1e-3
+entropy_bonus: 0.05
+gaussian_entropy: 0.1
+entropy_schedule: linear
+target_kl: 0.05

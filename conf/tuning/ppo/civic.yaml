@@ -1,0 +1,3 @@
+epochs: 4
+gamma: 0.97
+entropy_bonus: 0.003

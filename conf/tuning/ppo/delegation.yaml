@@ -1,0 +1,1 @@
+gae_lambda: 0.8

@@ -1,0 +1,3 @@
+drift:
+  _target_: examples.drift.Drift
+  norm: 1

@@ -1,0 +1,5 @@
+defaults:
+  - simulator
+  - _self_
+
+_target_: examples.inventory.Inventory

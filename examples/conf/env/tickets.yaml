@@ -1,0 +1,6 @@
+defaults:
+  - prompts
+  - _self_
+
+data: examples/data/tickets.jsonl
+rewards: [examples.tickets:closeness]

@@ -1,0 +1,6 @@
+defaults:
+  - /schema/network@_here_
+  - _self_
+
+_target_: examples.gru.Gru
+width: 32

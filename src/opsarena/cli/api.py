@@ -1,0 +1,78 @@
+"""`opsarena.train` and `opsarena.evaluate`: the two commands, as functions."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike, fspath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from opsarena import load_policy
+from opsarena.cli import evaluate as evaluate_command
+from opsarena.cli import train as train_command
+from opsarena.cli.composing import GROUPS
+from opsarena.errors import Stopped, UsageError
+from opsarena.folder import RunFolder
+
+if TYPE_CHECKING:
+    from opsarena.policies.agent import Agent
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a call made. It can stand wherever its folder can."""
+
+    folder: Path
+    trusted: bool = False  # it was trained by this process, with code that the caller named
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    @property
+    def result(self) -> dict[str, Any] | None:
+        """What `result.json` holds, or None if there was no test."""
+        return RunFolder(self.folder).result
+
+    def policy(self, **options: Any) -> "Agent":
+        """As `load_policy`."""
+        return load_policy(self.folder, **{"trust_code": self.trusted, **options})
+
+
+def train(*overrides: str, **values: Any) -> Run:
+    """The overrides are those of the command line. A keyword sets a top-level key, or as a mapping a section."""
+    words = _words(overrides, values)
+    if any(word.startswith("-") for word in words):
+        raise UsageError("opsarena.train makes one run, and takes no flags. For a sweep, call it in a loop.")
+    try:
+        return Run(train_command.run(words).path, trusted=True)
+    except Stopped as stop:
+        raise KeyboardInterrupt(stop.message) from None
+
+
+def evaluate(run: Any = None, *overrides: str, **values: Any) -> Run:
+    """`run` is a `Run`, whatever `run=` takes, a list of those, or None for the baselines alone."""
+    runs = run if isinstance(run, list | tuple) else [run] * (run is not None)
+    if runs and all(isinstance(each, Run) and each.trusted for each in runs):
+        values = {"trust_code": True, **values}
+    return Run(evaluate_command.run(_words(overrides, {"run": runs, **values})).path)
+
+
+def _words(overrides: tuple[str, ...], values: Mapping[str, Any], prefix: str = "") -> list[str]:
+    words = list(overrides)
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            words += _words((), value, f"{prefix}{key}.")
+        else:
+            words.append(f"{prefix}{key}={value if key in GROUPS and isinstance(value, str) else _typed(value)}")
+    return words
+
+
+def _typed(value: Any) -> str:
+    """In the grammar of Hydra's overrides."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_typed, value))}]"
+    if isinstance(value, str | PathLike):
+        return QuotedString(fspath(value), Quote.single).with_quotes()
+    return json.dumps(value, default=lambda number: number.item())

@@ -1,0 +1,54 @@
+"""Write a policy in a form that does not need opsarena.
+
+  opsarena-export run=RUN format=onnx out=policy.onnx [agent=NAME]      a network
+  opsarena-export run=RUN format=merged out=FOLDER [agent=NAME] [dtype=bfloat16] [base=MODEL]
+                                                                        a language model, for Transformers
+
+RUN is a run's folder, a policy's such as RUN/best, MLflow's runs:/RUN_ID or hf://OWNER/NAME. base names the same model
+at full precision, for an adapter that was trained on 4-bit weights. trust_code=true lets it import a class of your own.
+"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from opsarena.cli.exits import exit_status
+from opsarena.cli.options import asked_for_help, options
+from opsarena.errors import UsageError
+from opsarena.parts import trusting
+from opsarena.settings import one_of, settings
+from opsarena.tracking.mlflow_store import fetched
+
+
+@settings
+class ExportOptions:
+    run: str
+    format: Annotated[str, one_of("onnx", "merged")]
+    out: str
+    agent: str | None = None
+    base: str | None = None
+    dtype: Annotated[str, one_of("float32", "bfloat16")] = "float32"
+    trust_code: bool = False
+
+
+def main() -> None:
+    if asked_for_help(__doc__):
+        return
+    with exit_status():
+        chosen = options(ExportOptions, sys.argv[1:])
+        if (out := Path(chosen.out).expanduser().absolute()).exists():
+            raise UsageError(f"out={chosen.out} exists already. Choose another.")
+        from opsarena.policies.export import write_merged, write_onnx
+        from opsarena.policies.store import policy_folder
+
+        with fetched(chosen.run) as run, trusting((), chosen.trust_code):
+            folder = policy_folder(run)
+            if chosen.format == "onnx":
+                write_onnx(folder, out, chosen.agent)
+            else:
+                write_merged(folder, out, chosen.agent, chosen.base, chosen.dtype)
+        print(f"Wrote {out}")
+
+
+if __name__ == "__main__":
+    main()

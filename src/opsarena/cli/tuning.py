@@ -1,0 +1,37 @@
+"""Which files of `conf/tuning` suit a run.
+
+A defaults list can depend on the choices of groups, but not on values, such as whether a model writes freely or an
+environment's actions are text. So the config is composed once to see those, and again with the files that they choose.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from opsarena.env_kinds import parse_env
+
+
+def traits(config: DictConfig) -> list[str]:
+    """From the most general to the most particular, which is the order in which their files apply."""
+    data: Any = OmegaConf.to_container(config.env, resolve=True, throw_on_missing=True)
+    env, language = parse_env(data), config.model.get("kind") == "language"
+    text = language and env.self_contained().for_a_language_model().takes_text()
+    applies = {
+        "language": language,
+        "episodes": config.algo.get("groups") == "episode",
+        "written": text or (language and config.model.decoding == "free"),
+        "text": text,
+    }
+    own = [] if env.is_outside else [str(env.name)]
+    return [env.kind, *own, *(trait for trait in applies if applies[trait])]
+
+
+def tuning_overrides(config: DictConfig, conf: Path) -> list[str]:
+    """For each `tuning` entry of the defaults list that `config` came from, the files that it has for those traits."""
+    overrides, present = [], traits(config)
+    for entry in config.hydra.runtime.choices:
+        folder = conf / entry.partition("@")[0]
+        if entry.startswith("tuning/") and (files := [name for name in present if (folder / f"{name}.yaml").exists()]):
+            overrides.append(f"{entry}=[{','.join(files)}]")
+    return overrides

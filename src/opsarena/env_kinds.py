@@ -1,0 +1,25 @@
+"""Which kind of environment a config's `env` section describes."""
+
+from typing import Any
+
+from opsarena.envs.adapters.settings import AdapterSettings, RemoteSettings
+from opsarena.envs.settings import EnvSettings
+from opsarena.envs.text.settings import GameSettings, PromptsSettings, TextEnvSettings
+from opsarena.parts import parsed
+from opsarena.simulators.settings import SimulatorSettings
+
+KINDS: dict[str, type[EnvSettings]] = {
+    "gym": AdapterSettings,
+    "pettingzoo": AdapterSettings,
+    "openenv": RemoteSettings,
+    "prompts": PromptsSettings,
+    "textarena": GameSettings,
+    "gem": GameSettings,
+    "reasoning_gym": GameSettings,
+    "text": TextEnvSettings,
+}
+
+
+def parse_env(data: dict[str, Any]) -> EnvSettings:
+    """A section with any other name is a simulator's."""
+    return parsed(KINDS.get(str(data.get("name")), SimulatorSettings), "env", data)

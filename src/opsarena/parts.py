@@ -1,0 +1,140 @@
+"""Environments, models, algorithms, samplers, callbacks and loggers are built from a `_target_`."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict, field, fields, is_dataclass
+from typing import Any, ClassVar, TypeVar
+
+from hydra.utils import instantiate
+
+from opsarena.errors import UsageError, checking
+from opsarena.imports import user_object
+from opsarena.keys import unknown_key
+from opsarena.settings import settings
+
+T = TypeVar("T")
+
+Named = Iterator[tuple[tuple[str, ...], Any]]
+"""Keys, each in its parts, with their values."""
+
+_TRUSTED: ContextVar[Collection[str] | None] = ContextVar("trusted", default=frozenset())
+
+
+@settings
+class Part:
+    """A section of the config that names a class. For a class of the user's, its further keys are `arguments`."""
+
+    built_in: ClassVar[Mapping[str, str]] = {}  # targets, by the names that saved files know them by
+
+    _target_: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict, metadata={"omegaconf_ignore": True})
+
+    @property
+    def is_outside(self) -> bool:
+        return self._target_ is not None and self._target_ not in self.built_in.values()
+
+    @property
+    def class_name(self) -> str:
+        return str(self._target_).rpartition(".")[2]
+
+    def named(self, name: str | None) -> str:
+        """Settle the target, and return the name that goes with it. Among our own, a `name` that is given decides."""
+        if self.is_outside:
+            return self.class_name
+        name = name or next(known for known, target in self.built_in.items() if self._target_ in (target, None))
+        if name not in self.built_in:
+            raise ValueError(f"'{name}' is not one of {', '.join(self.built_in)}")
+        self._target_ = self.built_in[name]
+        return name
+
+    def constructor(self, section: str, base: type | None = None) -> Callable[..., Any]:
+        return constructor(section, {"_target_": self._target_, **self.arguments}, base)
+
+    def outside_code(self) -> Named:
+        """The keys of this section that name code to import, or a server to call."""
+        if self.is_outside:
+            yield ("_target_",), self._target_
+        yield from targets_in(self.arguments)
+
+
+def keys_of(kind: Any) -> list[str]:
+    return [each.name for each in fields(kind) if each.name != "arguments"] if is_dataclass(kind) else []
+
+
+def parsed(kind: type[T], section: str, data: Any) -> T:
+    """Settings from plain data."""
+    if not isinstance(data, dict):
+        raise UsageError(f"The config has no '{section}' section.")
+    known = keys_of(kind)
+    own, further = ({key: data[key] for key in data if (key in known) == ours} for ours in (True, False))
+    if further and not (issubclass(kind, Part) and data.get("_target_") not in (None, *kind.built_in.values())):
+        raise unknown_key(f"{section}.{next(iter(further))}".lstrip("."), known)
+    with checking(section):
+        return kind(**own, **({"arguments": further} if further else {}))
+
+
+def as_data(value: Any) -> dict[str, Any]:
+    """Settings as they are typed and saved. A target of our own is left to its name, so that its class can move."""
+    data = asdict(value)
+    for each in fields(value):
+        if isinstance(section := getattr(value, each.name), Part):
+            data[each.name] = as_data(section)
+    if isinstance(value, Part):
+        data |= data.pop("arguments")
+        if not value.is_outside:
+            del data["_target_"]
+    return data
+
+
+def located(section: str, target: Any, base: type | None = None) -> Any:
+    module, _, name = str(target).rpartition(".")
+    if not (module and name.isidentifier()) or module.startswith("."):
+        raise UsageError(f"{section}._target_={target} must have the form module.Class.")
+    found = user_object(f"{module}:{name}")
+    if base and not (isinstance(found, type) and issubclass(found, base)):
+        raise UsageError(f"{section}._target_={target} must be a subclass of {base.__name__}.")
+    return found
+
+
+def constructor(section: str, config: Mapping[str, Any], base: type | None = None) -> Callable[..., Any]:
+    """The `_target_`, with the config's other keys bound as its keyword arguments."""
+    parameters = inspect.signature(located(section, config.get("_target_"), base)).parameters
+    if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in config.keys() - parameters.keys() - {"_target_"}:
+            raise unknown_key(f"{section}.{key}", parameters)
+    bound = instantiate(dict(config), _partial_=True, _convert_="all")
+
+    def build(*arguments: Any, **options: Any) -> Any:
+        try:
+            inspect.signature(bound).bind(*arguments, **options)
+        except TypeError as error:
+            raise UsageError(f"Cannot build {config['_target_']}: {error}. Add one as +{section}.NAME=...") from error
+        return bound(*arguments, **options)
+
+    return build
+
+
+def targets_in(data: Any, *key: str) -> Named:
+    """Every `_target_` in plain data, however deep."""
+    for name, value in data.items() if isinstance(data, dict) else enumerate(data) if isinstance(data, list) else ():
+        if name == "_target_":
+            yield (*key, name), value
+        else:
+            yield from targets_in(value, *key, str(name))
+
+
+@contextmanager
+def trusting(names: Collection[str], anything: bool = False) -> Iterator[None]:
+    """Let the saved policies that are read meanwhile use the code that `names` name."""
+    token = _TRUSTED.set(None if anything else names)
+    try:
+        yield
+    finally:
+        _TRUSTED.reset(token)
+
+
+def trusted() -> Collection[str] | None:
+    """None for anything."""
+    return _TRUSTED.get()

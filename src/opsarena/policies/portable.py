@@ -1,0 +1,110 @@
+"""A policy as a function of named tensors, with no state of its own: what ONNX and MLflow's server run."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Dict, MultiBinary, Space, Tuple
+from torch import Tensor, nn
+
+from opsarena.envs.spaces import MASK_KEY, Codec, field_sizes
+from opsarena.policies.distribution import IMPOSSIBLE
+from opsarena.policies.networks.policy import NetworkPolicy
+
+Tensors = dict[str, Tensor]
+
+
+def named_leaves(space: Space, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(space, Dict | Tuple):
+        for key, part in space.items() if isinstance(space, Dict) else enumerate(space):
+            yield from named_leaves(part, f"{name}.{key}")
+    else:
+        yield name, space
+
+
+class TensorSpaces:
+    """One agent's spaces, with a tensor for each of their parts. All have a first axis for the batch."""
+
+    def __init__(self, codec: Codec) -> None:
+        self.codec = codec
+        self.observations = dict(named_leaves(codec.seen_space, "observation"))
+        self.actions = dict(named_leaves(codec.action_space, "action"))
+
+    def blanks(self, rows: int) -> Tensors:
+        """Inputs of the right shapes and types: float32 for a Box, and int64 for a category."""
+        blanks = {
+            name: torch.zeros(rows, *leaf.shape)
+            if isinstance(leaf, Box)
+            else torch.tensor(getattr(leaf, "start", 0)).long().expand(rows, *leaf.shape).clone()
+            for name, leaf in self.observations.items()
+        }
+        return blanks | ({MASK_KEY: torch.ones(rows, size).bool()} if (size := sum(self.codec.choices)) else {})
+
+    def features(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """As Gymnasium flattens them."""
+        parts = []
+        for name, leaf in self.observations.items():
+            values = inputs[name].reshape(inputs[name].shape[0], int(np.prod(leaf.shape)))
+            if isinstance(leaf, Box | MultiBinary):
+                parts.append(values)
+            else:
+                fields = enumerate(zip(np.ravel(leaf.start).tolist(), field_sizes(leaf), strict=True))
+                parts += [
+                    values[:, field, None] == torch.arange(start, start + size) for field, (start, size) in fields
+                ]
+        return torch.cat([part.float() for part in parts], dim=1)
+
+    def outputs(self, actions: Tensor) -> Tensors:
+        """From the agent's own flat actions: its choices, and then its continuous values."""
+        outputs, starts = {}, {False: 0, True: len(self.codec.choices)}
+        for name, leaf in self.actions.items():
+            box, size = isinstance(leaf, Box), int(np.prod(leaf.shape))
+            values = actions[:, starts[box] : starts[box] + size].reshape(-1, *leaf.shape)
+            starts[box] += size
+            if box:
+                values = values if leaf.dtype.kind == "f" else values.round()
+                outputs[name] = values.maximum(torch.tensor(leaf.low).float()).minimum(torch.tensor(leaf.high).float())
+            else:
+                outputs[name] = values.long() + torch.tensor(getattr(leaf, "start", 0))
+        return outputs
+
+
+class PortableNetwork(nn.Module):
+    """One agent's greedy action. With categorical fields it also gives `log_probs`, and with memory `next_memory`."""
+
+    def __init__(self, policy: NetworkPolicy, agent: int) -> None:
+        super().__init__()
+        self.policy, self.agent, self.spaces = policy, agent, TensorSpaces(policy.spaces.codecs[agent])
+        self.noop = policy.spec.env.noop(policy.spaces) if policy.spec.consults_env else None
+
+    def blanks(self, rows: int) -> Tensors:
+        memory = {"memory": torch.zeros(rows, self.policy.actor_memory)} if self.policy.remembers else {}
+        return self.spaces.blanks(rows) | memory
+
+    def forward(self, inputs: Tensors) -> Tensors:
+        policy, codec, env_spec, extras = self.policy, self.spaces.codec, self.policy.env_spec, {}
+        features = nn.functional.pad(self.spaces.features(inputs), (0, env_spec.features - len(codec.measured)))
+        features = policy.normalised(features)
+        if policy.identities:
+            identity = (torch.arange(policy.identities) == self.agent).float()
+            features = torch.cat([identity.expand(features.shape[0], -1), features], dim=1)
+        network = policy.actors[self.agent % len(policy.actors)]
+        if policy.remembers:
+            outputs, extras["next_memory"] = network(features, inputs["memory"])
+        else:
+            outputs = network(features)
+        amounts = (policy.centre + policy.half_range * outputs[:, env_spec.mask_size :])[:, : len(codec.low)]
+        if not codec.choices:
+            return self.spaces.outputs(amounts) | extras
+
+        masks, fields = inputs[MASK_KEY].split(codec.choices, dim=1), []
+        for field, mask in zip(env_spec.fields, masks, strict=False):
+            logits = outputs[:, field.start : field.start + mask.shape[1]] / policy.spec.temperature
+            fields.append((logits.masked_fill(~mask, IMPOSSIBLE) if policy.spec.masked else logits).log_softmax(dim=1))
+        picks = [field.argmax(dim=1, keepdim=True) for field in fields]
+        actions = torch.cat([*(pick.float() for pick in picks), *[amounts] * bool(codec.low)], dim=1)
+        if self.noop is not None:  # it was trained without masks, and evaluation plays this for an illegal action
+            legal = torch.cat([mask.float().gather(1, pick) for mask, pick in zip(masks, picks, strict=True)], dim=1)
+            actions = actions.where(legal.amin(dim=1, keepdim=True) > 0, torch.tensor(self.noop))
+        return self.spaces.outputs(actions) | {"log_probs": torch.cat(fields, dim=1)} | extras

@@ -1,0 +1,125 @@
+"""A policy as an MLflow model. It holds the policy's folder and no pickle, and MLflow loads it through this module."""
+
+import os
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from mlflow.entities import LoggedModelOutput
+from mlflow.models import Model, ModelSignature
+from mlflow.pyfunc import save_model
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
+from mlflow.types.schema import Array, Object, Property
+
+from opsarena.envs.spaces import MASK_KEY
+from opsarena.errors import UsageError
+from opsarena.parts import trusting
+from opsarena.policies.agent import Agent
+from opsarena.policies.base import PolicySpec
+from opsarena.policies.networks.policy import NetworkPolicy
+from opsarena.policies.portable import PortableNetwork, Tensors, TensorSpaces
+from opsarena.policies.store import read_notes, read_policy, read_spec
+
+NAME = "model"
+
+
+def log_model(client: Any, run_id: str, folder: Path) -> None:
+    """Once for each length of the run, however often it is resumed."""
+    run, steps = client.get_run(run_id), read_notes(folder)["env_steps"]
+    if any(output.step == steps for output in (run.outputs.model_outputs if run.outputs else ())):
+        return
+    logged = client.create_logged_model(run.info.experiment_id, NAME, run_id, model_type="policy")
+    with TemporaryDirectory() as scratch:
+        warnings.filterwarnings(
+            "ignore", ".*An input example was not provided"
+        )  # MLflow would load the model to try it
+        save_model(
+            path := Path(scratch, NAME),
+            loader_module=__name__,
+            data_path=str(folder),
+            signature=signature_of(folder),
+            pip_requirements=[f"opsarena=={version('opsarena')}"],
+            mlflow_model=Model(run_id=run_id, model_id=logged.model_id),
+        )
+        client.log_model_artifacts(logged.model_id, str(path))
+    client.finalize_logged_model(logged.model_id, "READY")
+    client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, steps)])
+
+
+def signature_of(folder: Path) -> ModelSignature:
+    """Where the agents' spaces differ, it has only the parameter that chooses among them."""
+    spec = read_spec(folder)
+    params = ParamSchema([ParamSpec("agent", "string", spec.agents[0])])
+    if _converses(spec):
+        message = Object([Property("role", "string"), Property("content", "string")])
+        inputs = [ColSpec("string", "prompt", required=False), ColSpec(Array(message), "messages", required=False)]
+        return ModelSignature(Schema(inputs), Schema([ColSpec("string")]), params)
+    assert spec.spaces
+    first, *others = spec.spaces.codecs
+    if any((each.seen_space, each.action_space) != (first.seen_space, first.action_space) for each in others):
+        return ModelSignature(params=params)
+    if spec.model.kind == "language":
+        spaces = TensorSpaces(first)
+        blanks, outputs = spaces.blanks(1), spaces.outputs(torch.zeros(1, len(first.choices + first.low)))
+    else:
+        network = PortableNetwork(read_policy(folder), 0)  # type: ignore[arg-type]
+        outputs = network(blanks := network.blanks(1))
+    return ModelSignature(_schema(blanks), _schema(outputs), params)
+
+
+def _schema(tensors: Tensors) -> Schema:
+    arrays = {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+    return Schema([TensorSpec(array.dtype, (-1, *array.shape[1:]), name) for name, array in arrays.items()])
+
+
+def _converses(spec: PolicySpec) -> bool:
+    """Whether it is served messages: tensors can carry neither text nor a language model's past turns."""
+    return not spec.spaces or bool(spec.spaces.texts or (spec.model.kind == "language" and spec.model.history))  # type: ignore[union-attr]
+
+
+class ServedPolicy:
+    def __init__(self, folder: Path) -> None:
+        self.policy = read_policy(folder)
+        self.spec = spec = self.policy.spec
+        self.agent = Agent(self.policy)
+        if isinstance(self.policy, NetworkPolicy):
+            self.networks = [PortableNetwork(self.policy, index) for index in range(len(spec.agents))]
+
+    @torch.no_grad()
+    def predict(self, inputs: Any, params: dict[str, Any] | None = None) -> Any:
+        agent = (params or {}).get("agent", self.spec.agents[0])
+        index = self.spec.agent_index(agent)
+        if _converses(self.spec):
+            return [self.agent.reply(_conversation(row), agent=agent) for row in inputs.to_dict("records")]
+        assert self.spec.spaces
+        spaces = TensorSpaces(codec := self.spec.spaces.codecs[index])
+        if not isinstance(inputs, dict):
+            inputs = dict.fromkeys(spaces.observations, inputs)  # MLflow unwraps a lone tensor
+        tensors = {name: torch.tensor(np.asarray(value)) for name, value in inputs.items()}
+        if isinstance(self.policy, NetworkPolicy):
+            blanks = self.networks[index].blanks(1)
+            outputs = self.networks[index]({name: tensors[name].to(blank.dtype) for name, blank in blanks.items()})
+        else:
+            features = spaces.features(tensors).numpy()
+            rows = zip(map(codec.unflattened, features), inputs.get(MASK_KEY, [None] * len(features)), strict=True)
+            actions = [codec.encode(self.agent.act(seen, mask=mask, agent=agent)) for seen, mask in rows]
+            outputs = spaces.outputs(torch.from_numpy(np.stack(actions)))
+        return {name: tensor.numpy() for name, tensor in outputs.items()}
+
+
+def _conversation(row: dict[str, Any]) -> Any:
+    if isinstance(row.get("prompt"), str):
+        return row["prompt"]
+    if not isinstance(row.get("messages"), list | np.ndarray):
+        raise UsageError("Each row needs a prompt, or a list of messages.")
+    return list(row["messages"])
+
+
+def _load_pyfunc(path: str) -> ServedPolicy:
+    """A class of the user's is imported only with OPSARENA_TRUST_CODE=true, which no file of the model's can set."""
+    with trusting((), anything=os.environ.get("OPSARENA_TRUST_CODE", "").lower() == "true"):
+        return ServedPolicy(Path(path))

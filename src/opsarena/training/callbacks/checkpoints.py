@@ -1,0 +1,64 @@
+"""Save between iterations: every so often, at the end, and on a signal, which then stops the run."""
+
+import shutil
+import signal
+import threading
+import time
+from typing import Any
+
+from lightning import Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from opsarena.algos import ranks
+from opsarena.errors import Stopped
+from opsarena.files import replacing
+from opsarena.folder import RunFolder
+from opsarena.training.config import RunConfig
+
+
+class Checkpoints(Checkpoint):
+    """Lightning puts it after the other callbacks, so their state is up to date."""
+
+    def __init__(self, config: RunConfig, folder: RunFolder) -> None:
+        self.settings, self.resumable, self.folder = config.trainer, config.algo.resumable, folder
+        self._signal = 0  # the one that this rank has had
+        self._saved = -float("inf")
+
+    def on_train_start(self, trainer: Trainer, algorithm: Any) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, self._note_signal)
+
+    def on_train_batch_end(self, trainer: Trainer, algorithm: Any, *_: Any) -> None:
+        if not algorithm.epoch_is_over:
+            self._between_iterations(trainer, algorithm, epoch_ended=False)
+
+    def on_train_epoch_end(self, trainer: Trainer, algorithm: Any) -> None:
+        self._between_iterations(trainer, algorithm, epoch_ended=True)
+
+    def _between_iterations(self, trainer: Trainer, algorithm: Any, epoch_ended: bool) -> None:
+        own = self._signal, time.monotonic() - self._saved > self.settings.checkpoint_seconds, trainer.should_stop
+        number, due, trainer.should_stop = map(max, zip(*ranks.gather(own), strict=True))
+        if trainer.should_stop and not epoch_ended:
+            return  # the epoch is about to end
+        if self.resumable and (number or due or trainer.should_stop):
+            self._save(trainer, algorithm.progress.env_steps)
+        if number and not trainer.should_stop:
+            saved = f"Stopped and saved. Go on with resume={self.folder.path}"
+            raise Stopped(number, saved if self.resumable else "Stopped. This algorithm keeps no checkpoint.")
+
+    def _save(self, trainer: Trainer, steps: int) -> None:
+        last, keep = self.folder.checkpoint, self.settings.keep_checkpoints
+        trainer.save_checkpoint(last, weights_only=False)
+        if keep and trainer.is_global_zero:
+            with replacing(last.with_name(f"step-{steps:012d}.ckpt")) as draft:
+                shutil.copyfile(last, draft)
+            for old in sorted(last.parent.glob("step-*.ckpt"))[:-keep]:
+                old.unlink()
+        self._saved = time.monotonic()
+
+    def _note_signal(self, number: int, frame: Any) -> None:
+        """Only note it: stopping within an iteration would leave the other ranks waiting."""
+        if self._signal == number == signal.SIGINT:
+            raise KeyboardInterrupt  # the second Ctrl-C
+        self._signal = number
