@@ -136,11 +136,8 @@ class Learner(LightningModule, ABC, Generic[SettingsT]):
             self.optimiser.zero_grad()
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        gradients = [parameter.grad for parameter in self.trainable if parameter.grad is not None]
-        norm = float(torch.stack(torch._foreach_norm(gradients)).norm())
+        norm = float(torch.nn.utils.clip_grad_norm_(self.trainable, self.settings.max_grad_norm, foreach=True))
         if math.isfinite(norm):
-            if norm > self.settings.max_grad_norm:  # as `clip_grad_norm_`, which takes longer than a small Adam step
-                torch._foreach_mul_(gradients, self.settings.max_grad_norm / norm)
             self.means.add(1, grad_norm=norm)
         elif self.trainer.precision != "16-mixed":  # there, the scaler skips the step and tries a smaller scale
             raise FloatingPointError("The loss or its gradient is NaN or infinite. Try a lower algo.learning_rate.")

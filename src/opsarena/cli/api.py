@@ -46,7 +46,7 @@ def train(*overrides: str, **values: Any) -> Run:
     if any(word.startswith("-") for word in words):
         raise UsageError("opsarena.train makes one run, and takes no flags. For a sweep, call it in a loop.")
     try:
-        return Run(train_command.run(words).path, trusted=True)
+        return Run(train_command.train(*train_command.requested(words)).path, trusted=True)
     except Stopped as stop:
         raise KeyboardInterrupt(stop.message) from None
 

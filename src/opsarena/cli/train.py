@@ -55,21 +55,23 @@ def main() -> None:
     with exit_status():
         if {"-h", "--help"} & set(arguments):  # Hydra's own help takes seconds to compose
             print(HELP.format(groups=composing.group_list()))
-        elif any(word.startswith("resume=") for word in arguments):
-            run(arguments)
+        elif any(word.startswith("resume=") for word in arguments) or not any(map(_is_for_hydra, arguments)):
+            train(*requested(arguments))  # Hydra's own entry point would compose the config once more
         elif {"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments):
             _sweep(arguments)
-        elif any(word.startswith("-") or "hydra" in word for word in arguments):
+        else:
             _run_hydra(_tuned(arguments))
-        else:  # Hydra's own entry point would compose the config twice more
-            run(arguments)
 
 
-def run(words: Sequence[str]) -> RunFolder:
-    """One run, new or resumed."""
+def _is_for_hydra(word: str) -> bool:
+    return word.startswith("-") or "hydra" in word
+
+
+def requested(words: Sequence[str]) -> tuple[RunConfig, bool, RunFolder | None]:
+    """A run's config, `trust_code`, and its folder if it is to be resumed."""
     if any(word.startswith("resume=") for word in words):
-        return _resume(words)
-    return _train(*_parsed(composing.composed(words)))
+        return _resumed(words)
+    return *_parsed(composing.composed(words)), None
 
 
 def _parsed(data: dict[str, Any]) -> tuple[RunConfig, bool]:
@@ -77,11 +79,11 @@ def _parsed(data: dict[str, Any]) -> tuple[RunConfig, bool]:
     return parse_config(data), trust
 
 
-def _train(config: RunConfig, trust: bool, folder: RunFolder | None = None) -> RunFolder:
-    from opsarena.training.run import train
+def train(config: RunConfig, trust: bool, folder: RunFolder | None = None) -> RunFolder:
+    from opsarena.training import run
 
     with trusting_config(config, FOR_TRAINING, trust):
-        return train(config, folder)
+        return run.train(config, folder)
 
 
 def _tuned(arguments: list[str]) -> list[str]:
@@ -125,7 +127,7 @@ def _job(untuned: DictConfig) -> float | None:
         if job.mode == RunMode.MULTIRUN:
             name = " ".join(word.lstrip("+") for word in job.job.override_dirname.split(" "))
             return sweep.run_job(make_config, RunFolder(Path(job.runtime.output_dir)), name)
-        _train(*make_config())
+        train(*make_config())
     return None
 
 
@@ -158,7 +160,7 @@ def _sweep(arguments: list[str]) -> None:
     print(f"The leaderboard is in {folder.report}")
 
 
-def _resume(arguments: Sequence[str]) -> RunFolder:
+def _resumed(arguments: Sequence[str]) -> tuple[RunConfig, bool, RunFolder]:
     overrides = parse_overrides(arguments)
     folder, trust = RunFolder.open(str(overrides.pop("resume"))), take_trust(overrides)
     saved = parse_config(read_config(folder.config))
@@ -176,7 +178,7 @@ def _resume(arguments: Sequence[str]) -> RunFolder:
         raise UsageError(f"Extending a run needs its checkpoint, and {reason}. Start a new run.")
     if not trust:
         require_trust(config, overrides, FOR_TRAINING)
-    return _train(config, trust, folder)
+    return config, trust, folder
 
 
 if __name__ == "__main__":
