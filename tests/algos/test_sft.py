@@ -68,3 +68,14 @@ def test_a_bad_chat_is_named_by_its_line(line):
     Path("chats.jsonl").write_text(f"{json.dumps(chat(5))}\n\n{line}")
     with pytest.raises(UsageError, match="line 3"):
         read_chats("chats.jsonl")
+
+
+def test_a_tool_call_reads_the_same_whatever_the_order_of_its_keys_and_any_others():
+    def read(call):
+        messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        Path("chats.jsonl").write_text(json.dumps({"messages": messages}))
+        return json.dumps(read_chats("chats.jsonl"))
+
+    assert read({"remark": "checked", "Arguments": '{"x": 1}', "name": "f"}) == read(
+        {"name": "f", "arguments": {"x": 1}}
+    )

@@ -3,15 +3,16 @@ from pathlib import Path
 from unittest.mock import patch
 
 import mlflow
+import numpy as np
 import pytest
 
-from opsarena import PPO, load_policy
+from opsarena import PPO, UsageError, load_policy
 from opsarena.simulators.cloud import Cloud
 from opsarena.tracking import logger
 from opsarena.tracking.history import append_entry, read_series
 from opsarena.tracking.mlflow_store import connect
 from support.prompts import PROMPTS, write_prompts
-from support.runs import evaluate, mean, refusal, run_id_of, same_weights, toy, train
+from support.runs import ROOT, evaluate, mean, refusal, run_id_of, same_weights, toy, train
 
 
 @pytest.mark.images
@@ -141,3 +142,31 @@ def test_a_text_run_has_its_data_its_conversations_and_a_model_that_replies(tiny
     version = mlflow.register_model(f"runs:/{run_id}/model", "adder").version
     model = mlflow.pyfunc.load_model(f"models:/adder/{version}")
     assert model.predict([{"prompt": messages[0]["content"]}]) == model.predict([{"messages": messages}]) == [reply]
+
+
+@pytest.mark.parametrize(
+    ("words", "inputs"),
+    [
+        ("env=gym env.id=Taxi-v4", {"observation": np.array([3]), "action_mask": np.ones((1, 6), bool)}),
+        ("env=gym env.id=Pendulum-v1", {"observation": np.zeros((1, 3), np.float32)}),
+        ("env=pettingzoo env.id=support.toys:Relay model.central_critic=true", None),
+    ],
+)
+def test_any_kind_of_space_gives_a_model(words, inputs, monkeypatch):
+    train(f"{words} algo.envs=2 algo.rollout_steps=4 total_steps=1 eval.episodes=0 logger=mlflow")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", connect()[1])
+    model, policy = mlflow.pyfunc.load_model(f"runs:/{run_id_of('run')}/model"), load_policy("run")
+    if inputs:
+        assert model.predict(inputs)["action"][0] == pytest.approx(policy.act(inputs["observation"][0]))
+    else:  # the agents' spaces differ
+        assert model.metadata.signature.inputs is None and model.metadata.signature.params.params[0].name == "agent"
+
+
+def test_a_model_with_an_outside_class_loads_only_once_it_is_trusted(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    train("model._target_=examples.gru.Gru algo.envs=2 total_steps=1 eval.episodes=0 logger=mlflow")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", connect()[1])
+    with pytest.raises(UsageError, match="OPSARENA_TRUST_CODE"):
+        mlflow.pyfunc.load_model(address := f"runs:/{run_id_of('run')}/model")
+    monkeypatch.setenv("OPSARENA_TRUST_CODE", "true")
+    assert "memory" in mlflow.pyfunc.load_model(address).metadata.signature.inputs.input_names()

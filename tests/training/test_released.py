@@ -11,6 +11,7 @@ from opsarena.parts import as_data
 from opsarena.settings import flatten
 from opsarena.training.checkpoint import read_checkpoint
 from opsarena.training.config import parse_config, read_config
+from support.prompts import write_prompts
 from support.runs import evaluate, mean, result_of, same_weights, stirred_collector, train
 
 RUNS = sorted(Path(__file__).parents[1].glob("released/*/*/"))
@@ -19,6 +20,7 @@ RUNS = sorted(Path(__file__).parents[1].glob("released/*/*/"))
 @pytest.mark.parametrize("source", RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
 def test_a_released_run_is_evaluated_and_resumed(source, tiny_model):
     shutil.copytree(source, "run")
+    write_prompts()
     Path("base").symlink_to(tiny_model())  # the name of a language model's base, which is rebuilt and so may differ
     saved, again = result_of("run"), evaluate("run=run")
     assert list(again["policies"]) == list(saved["policies"])

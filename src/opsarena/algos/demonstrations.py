@@ -147,12 +147,12 @@ def _function(item: Any) -> dict[str, Any]:
 
 
 def _call(item: Any) -> dict[str, Any]:
-    call = _function(item)
-    arguments = call["function"].get("arguments", {})
-    call["function"]["arguments"] = arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    """Its name and arguments alone, in that order, since some templates print whatever a call holds."""
+    function = _function(item)["function"]
+    arguments = json.loads(given) if isinstance(given := function.get("arguments", {}), str) else given
     if not isinstance(arguments, dict):
         raise ValueError("a tool call's arguments must be an object")
-    return call
+    return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
 def _list(item: Any, key: str) -> list[Any]:

@@ -25,7 +25,7 @@ class Run:
     """What a call made. It can stand wherever its folder can."""
 
     folder: Path
-    trusted: bool = False  # it was trained by this process, with code that the caller named
+    trusted: bool = False  # the caller named all of its code, or passed `trust_code`
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -45,8 +45,9 @@ def train(*overrides: str, **values: Any) -> Run:
     words = _words(overrides, values)
     if any(word.startswith("-") for word in words):
         raise UsageError("opsarena.train makes one run, and takes no flags. For a sweep, call it in a loop.")
+    config, trust, resumed = train_command.requested(words)
     try:
-        return Run(train_command.train(*train_command.requested(words)).path, trusted=True)
+        return Run(train_command.train(config, trust, resumed).path, trusted=trust or resumed is None)
     except Stopped as stop:
         raise KeyboardInterrupt(stop.message) from None
 

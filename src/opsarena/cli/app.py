@@ -60,9 +60,8 @@ def offers(own: list[str]) -> dict[str, "Offer"]:
     offered = {}
     if own:
         env = environment(own)
-        offered[getattr(env, "id", env.name)] = Offer(
-            env, (*[f"env={env.name}"] * (f"env={env.name}" not in own), *own)
-        )
+        named = any(word.startswith(("env=", "env._target_=")) for word in own)
+        offered[getattr(env, "id", env.name)] = Offer(env, (*[f"env={env.name}"] * (not named), *own))
     for name in SIMULATORS:
         offered.setdefault(name, Offer(environment([f"env={name}"]), (f"env={name}",)))
     return offered

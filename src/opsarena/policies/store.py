@@ -117,7 +117,7 @@ def _require_trust(folder: Path, spec: PolicySpec, own_env: bool) -> None:
         if (allowed := trusted()) is not None and name not in allowed:
             raise UsageError(
                 f"The policy in {folder} names code outside opsarena: {name}. If you trust it, pass trust_code=true "
-                "(in Python, trust_code=True)."
+                "(for MLflow's model, set OPSARENA_TRUST_CODE=true)."
             )
 
 
