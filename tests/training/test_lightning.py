@@ -13,7 +13,7 @@ from opsarena.tracking.history import read_series
 from opsarena.training.checkpoint import read_checkpoint
 from opsarena.training.config import TrainerSettings
 from support.prompts import named
-from support.runs import crash, refusal, same_weights, toy, train
+from support.runs import QUIET, crash, finish, refusal, same_weights, start, toy, train
 
 RUN = f"{toy('Match')} algo.envs=2 algo.rollout_steps=8 total_steps=640 eval.every=64"
 STOCK = "_target_=lightning.pytorch.callbacks."
@@ -68,6 +68,11 @@ def test_a_stock_logger_has_the_parameters_and_the_metrics_and_the_profiler_repo
         assert {int(row["step"]): float(row[name]) for row in rows if row[name]} == series(name)
     assert "rollout_steps: 8" in (folder / "hparams.yaml").read_text()
     assert "run_training_batch" in (folder / "fit-times.txt").read_text()
+
+
+def test_a_named_profiler_prints_its_report_and_an_early_end_is_announced():
+    said = finish(start(f"{QUIET} {RUN} {NEVER_BETTER} +trainer.profiler=simple"))
+    assert "run_training_batch" in said and "ended training early, after 256 steps" in said
 
 
 def test_a_stock_progress_bar_takes_the_place_of_ours(capsys):

@@ -116,7 +116,7 @@ def _require_trust(folder: Path, spec: PolicySpec, own_env: bool) -> None:
     for name in names:
         if (allowed := trusted()) is not None and name not in allowed:
             raise UsageError(
-                f"The policy in {folder} names code outside opsarena: {name}. If you trust it, pass trust_code=true "
+                f"The policy in {folder} names code outside opsarena: {name}. If you trust it, pass trust_code=True "
                 "(for MLflow's model, set OPSARENA_TRUST_CODE=true)."
             )
 

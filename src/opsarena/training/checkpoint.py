@@ -57,17 +57,18 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     for rank in algorithm["ranks"]:
         if collector := rank.pop("arena", None):
             rank["collector"] = collector | {"stats": collector["tally"]}
+    callbacks = {
+        "Validation": monitor["validation"],
+        "Completions": monitor.get("sample"),
+        "CurriculumLevel": algorithm["progress"]["curriculum"],
+    }
     weights = algorithm["policy"].items()
     return {
         "pytorch-lightning_version": "2.6.0",
         "state_dict": {re.sub(r"(.*\.lora_[AB])\.(\w+)(?=\.weight$)", r"\2.\1", name): each for name, each in weights},
         "optimizer_states": [{"state": algorithm["optimiser"]}],
         "lr_schedulers": [],
-        "callbacks": {
-            "Validation": monitor["validation"],
-            "Completions": monitor.get("sample"),
-            "CurriculumLevel": algorithm["progress"]["curriculum"],
-        },
+        "callbacks": {name: each for name, each in callbacks.items() if each},
         "progress": algorithm["progress"]["counters"],
         "ranks": algorithm["ranks"],
         **({"MixedPrecision": algorithm["precision"]} if algorithm["precision"] else {}),

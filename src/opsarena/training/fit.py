@@ -35,9 +35,11 @@ NOT_PASSED_ON = ("accelerator", "devices", "threads", "checkpoint_seconds", "kee
 
 
 def chosen_options(config: RunConfig) -> dict[str, Any]:
-    """The user's arguments for the `Trainer`, built. One of Lightning's own checks them, before a folder is made."""
+    """The user's arguments for the `Trainer`, built. A mistake in them is found before a folder is made."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    for name in ("profilers", "callbacks"):  # what the user's own choices have to say
+        logging.getLogger(f"lightning.pytorch.{name}").setLevel(logging.INFO)
     options = {key: _built(f"trainer.{key}", value) for key, value in vars(config.trainer).items()}
     options = {key: value for key, value in options.items() if key not in NOT_PASSED_ON}
     try:

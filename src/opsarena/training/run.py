@@ -150,6 +150,8 @@ def _fit(
     stalls = StallWarnings(continuous=config.model.kind != "language" and bool(spaces and spaces.spec.low))
     callbacks = list(filter(None, [validation, completions, stalls, publisher]))
     fit(algorithm, config, folder, options, callbacks, [*logger.stock, logger])
+    if progress.fraction < 1:
+        log.warning("A callback ended training early, after %s steps.", f"{progress.env_steps:,}")
     if completions:
         completions.write(folder.completions)
     save(folder.final)
