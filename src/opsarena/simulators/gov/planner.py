@@ -8,7 +8,7 @@ import numpy as np
 from opsarena.envs.compiled import Record, compiled
 from opsarena.simulators.gov.baselines import HABITS, Habits, next_task
 from opsarena.simulators.gov.kernel import play_step
-from opsarena.simulators.gov.observation import observe
+from opsarena.simulators.gov.observation import observe_office
 from opsarena.simulators.gov.state import COSTS, ESCALATED, REWARD_PARTS
 from opsarena.simulators.planner import Planner
 from opsarena.types import Bools, Floats, Ints, Observation
@@ -101,7 +101,7 @@ def play_on(
             play_step(office, action, reward, costs)
             if not office.running or office.day == last_day:
                 break
-            observe(office, seen, legal)
+            observe_office(office, seen, legal)
             action = next_task(seen, legal, habits)
         for part in reward:
             returns[row] += part
