@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from opsarena.envs.batch import BatchEnv
     from opsarena.envs.spaces import Spaces
     from opsarena.envs.text.batch import AnyBatch
-    from opsarena.types import Floats, TextView
+    from opsarena.types import Floats, Ints, TextView
 
 
 @settings
@@ -53,6 +53,16 @@ class EnvSettings(Part):
 
     def noop(self, spaces: "Spaces") -> "Floats | None":
         raise NotImplementedError
+
+    def held_out_seeds(self, stream: range, seed: int, count: int) -> "Ints":
+        """The episodes that a validation or a test plays, when about `count` are asked for."""
+        from opsarena.envs.seeds import held_out_seeds
+
+        return held_out_seeds(stream, seed, count)
+
+    def blocks(self, seeds: "Ints") -> "dict[str, Floats]":
+        """Where episodes overlap in time, a column `block`: intervals resample those of one block together."""
+        return {}
 
     def self_contained(self) -> Self:
         """With what the user's YAML files say moved into the settings, and any other paths made absolute."""
