@@ -15,6 +15,10 @@ class NotReplayable(UsageError):
     """The same seed and actions gave another episode."""
 
 
+class Diverged(UsageError, FloatingPointError):
+    """Training's numbers are no longer finite."""
+
+
 class Stopped(BaseException):
     """A signal ended the run, after it had saved."""
 
@@ -42,7 +46,7 @@ def checking(section: str) -> Iterator[None]:
         message = problem["msg"].removeprefix("Value error, ")
         if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
             raise UsageError(f"Unknown key '{key}'.") from error
-        given = f"={problem['input']!r}" if isinstance(problem["input"], str | int | float) else ""
+        given = f"={problem['input']!r:.80}" if isinstance(problem["input"], str | int | float) else ""
         given *= not key.endswith(("url", "key_variable"))  # where a secret may have been put by mistake
         raise UsageError(f"{key}{given}: {message}" if key else message) from error
 

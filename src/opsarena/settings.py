@@ -1,20 +1,55 @@
 """Settings are dataclasses, so Hydra can use them as schemas, that check their values when built."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import field
+from decimal import Decimal
 from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
 T = TypeVar("T")
 
-Count = Annotated[int, Field(ge=1)]
-Natural = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
+LARGEST_SIZE = 1_000_000
+_DECIMAL = re.compile(r"[-+]?[0-9][0-9_]*\.?[0-9_]*(?:[eE][-+]?[0-9]{1,2})?")
+
+
+def whole(text: str) -> str:
+    """A whole number in plain digits, if that is what `text` spells, as 1e4 does. Any other text is left as it is."""
+    if _DECIMAL.fullmatch(text) and (number := Decimal(text.replace("_", ""))) == number.to_integral_value():
+        return f"{number.to_integral_value():f}"
+    return text
+
+
+def as_number(value: Any) -> Any:
+    """Pydantic would take `true`, and so YAML's `yes`, for 1, and would not take the text 1e4 for a whole number."""
+    if isinstance(value, bool):
+        raise ValueError("give a number")
+    return whole(value) if isinstance(value, str) else value
+
+
+def up_to(limit: int) -> AfterValidator:
+    """For a number that would make sense if it were larger, but that no run could cope with."""
+
+    def check(value: float) -> float:
+        if value > limit:
+            raise ValueError(f"the limit is {limit:,}")
+        return value
+
+    return AfterValidator(check)
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(as_number)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(as_number)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(as_number)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(as_number)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(as_number)]
+Size = Annotated[Count, up_to(LARGEST_SIZE)]  # of something that is built or looped over
+Workers = Annotated[Count, up_to(4096)]  # processes, threads or connections
+Seed = Annotated[Natural, up_to(2**64 - 1)]  # PyTorch takes no more
+Seconds = Annotated[Positive, up_to(10**9)]  # to wait; the system's timers take little more
 
 
 @dataclass_transform(kw_only_default=True, field_specifiers=(field,))

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar
 from pydantic import AfterValidator
 
 from opsarena.parts import Named, Part
-from opsarena.settings import Count, NonNegative, Positive, Share, one_of, settings
+from opsarena.settings import LARGEST_SIZE, Count, NonNegative, Positive, Share, Size, one_of, settings
 
 Schedule = Annotated[str, one_of("constant", "linear", "cosine")]  # the last two end at zero
 
@@ -22,8 +22,8 @@ class AlgoSettings(Part):
     }
 
     name: str
-    envs: Count = 16  # on each rank
-    epochs: Count = 4  # passes over each rollout
+    envs: Size = 16  # on each rank
+    epochs: Size = 4  # passes over each rollout
     learning_rate: Positive = 3e-4
     learning_rate_schedule: Schedule = "linear"
     max_grad_norm: Positive = 0.5
@@ -35,6 +35,8 @@ class AlgoSettings(Part):
         if not self.is_outside and self._target_ not in (None, self.built_in.get(self.name)):
             raise ValueError(f"{self.class_name} has settings of its own. Choose it with algo=NAME")
         self.named(self.name)
+        if self.batch_envs > LARGEST_SIZE:
+            raise ValueError(f"algo.envs times algo.group_size is {self.batch_envs:,}; the limit is {LARGEST_SIZE:,}")
 
     @property
     def label(self) -> str:
@@ -59,8 +61,8 @@ class AlgoSettings(Part):
 
 @settings
 class RLSettings(AlgoSettings):
-    rollout_steps: Count | None = 128  # None plays whole episodes
-    minibatches: Count = 4  # optimiser steps in each pass
+    rollout_steps: Size | None = 128  # None plays whole episodes
+    minibatches: Size = 4  # optimiser steps in each pass
     gamma: Share = 0.99
     clip: Positive = 0.2
     clip_high: Positive | None = None  # how far a ratio may rise, if that is to differ from `clip`
@@ -123,7 +125,7 @@ class ReinforceSettings(PPOSettings):
 @settings
 class SB3Settings(PPOSettings):
     name: Annotated[str, one_of("sb3_maskable", "sb3_recurrent")] = "sb3_maskable"
-    rollout_steps: Count = 128
+    rollout_steps: Size = 128
 
     @property
     def resumable(self) -> bool:
@@ -131,15 +133,15 @@ class SB3Settings(PPOSettings):
 
 
 def _group_size(size: int | str) -> int | str:
-    if size != "all" and not (isinstance(size, int) and size >= 2):
-        raise ValueError("give a whole number of at least 2, or 'all'")
+    if size != "all" and not (isinstance(size, int) and 2 <= size <= LARGEST_SIZE):
+        raise ValueError(f"give a whole number from 2 to {LARGEST_SIZE:,}, or 'all'")
     return size
 
 
 @settings
 class GRPOSettings(RLSettings):
     name: Annotated[str, one_of("grpo")] = "grpo"
-    rollout_steps: Count = 4  # for branch groups
+    rollout_steps: Size = 4  # for branch groups
     groups: Annotated[str, one_of("branch", "episode")] = "branch"
     group_size: Annotated[int | str, AfterValidator(_group_size)] = 8
     horizon: Count = 4  # the steps over which a branch is scored, its own action included
@@ -165,7 +167,7 @@ class GRPOSettings(RLSettings):
 class SFTSettings(AlgoSettings):
     name: Annotated[str, one_of("sft")] = "sft"
     teacher: str = "heuristic"  # or answers, a run, module:function, or a JSONL file of chats
-    examples: Count = 2000  # that a teacher who plays is to give
+    examples: Size = 2000  # that a teacher who plays is to give
     noise: Share = 0.1  # the share of its moves that are played at random, so that it shows how to recover
     batch_size: Count = 8
 

@@ -21,14 +21,14 @@ from opsarena.cli.options import asked_for_help, environment, options, take
 from opsarena.endpoint import Endpoint, EndpointSettings
 from opsarena.errors import UsageError
 from opsarena.folder import RunFolder
-from opsarena.settings import Natural, settings
+from opsarena.settings import Natural, settings, up_to
 from opsarena.simulators.settings import SimulatorSettings
 
 
 @settings
 class LiveOptions:
     run: str | None = None
-    new_tasks: Natural = 0
+    new_tasks: Annotated[Natural, up_to(1000)] = 0
     new_specialists: Natural = 0
     seed: Annotated[Natural, Field(lt=2**31)] = 0
     run_dir: str | None = None

@@ -11,13 +11,13 @@ import sys
 from opsarena.cli.exits import exit_status
 from opsarena.cli.options import Listening, Port, asked_for_help, environment, options, take
 from opsarena.imports import require_extra
-from opsarena.settings import Count, settings
+from opsarena.settings import Workers, settings
 
 
 @settings
 class ServerSettings(Listening):
     port: Port = 8000
-    sessions: Count = 64
+    sessions: Workers = 64
 
 
 def main() -> None:

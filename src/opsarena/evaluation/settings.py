@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, GetPydanticSchema
 
 from opsarena.endpoint import EndpointSettings, outside_endpoint
 from opsarena.parts import Named
-from opsarena.settings import Natural, one_of, settings
+from opsarena.settings import LARGEST_SIZE, Natural, Size, one_of, settings, up_to
 
 
 def _none_or_several(episodes: int) -> int:
@@ -18,7 +18,7 @@ def _none_or_several(episodes: int) -> int:
 
 @settings
 class EndpointBaseline(EndpointSettings):
-    concurrency: Annotated[int, Field(ge=1, le=256)] = 8  # requests in flight
+    concurrency: Annotated[Size, up_to(256)] = 8  # requests in flight
     constrained: bool = True  # send each turn's constraint as `response_format`
 
     def __post_init__(self) -> None:
@@ -32,15 +32,16 @@ Endpoints = Annotated[dict[str, Any], GetPydanticSchema(lambda _, schema_of: sch
 
 @settings
 class EvalSettings:
-    episodes: Annotated[Natural, AfterValidator(_none_or_several)] = 200  # 0 skips testing and validation
+    # 0 skips testing and validation.
+    episodes: Annotated[Natural, up_to(LARGEST_SIZE), AfterValidator(_none_or_several)] = 200
     seed: Natural = 0  # chooses the episodes
     every: Natural | None = None  # steps between validations; None is a tenth of training, and 0 is never
-    validation_episodes: Annotated[int, Field(ge=2)] = 100
+    validation_episodes: Annotated[Size, Field(ge=2)] = 100
     mode: Annotated[str, one_of("greedy", "sample")] = "greedy"
     checkpoint: Annotated[str, one_of("final", "best", "latest")] = "final"  # only the Hub has `latest`
     baselines: dict[str, str] = field(default_factory=dict)  # the user's own, as module:function
     endpoints: Endpoints = field(default_factory=dict)
-    samples: Annotated[int, Field(ge=1, le=1024)] = 1  # of each test problem, for pass@k; 1 samples none
+    samples: Annotated[Size, up_to(1024)] = 1  # of each test problem, for pass@k; 1 samples none
     planner: bool = False  # a simulator's look-ahead baseline, which takes a minute or so
     opponent: str = "self"  # who takes the other seats: self, random or a run
 

@@ -1,0 +1,19 @@
+"""How much memory a device has free, and the refusal of a run that needs more."""
+
+import psutil
+import torch
+
+from opsarena.errors import UsageError
+
+GB = 2**30
+
+
+def available(device: torch.device) -> int:
+    """Bytes that are free, counting what PyTorch holds but does not use."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def too_large(what: str, needed: float, free: float, device: torch.device, remedy: str) -> UsageError:
+    return UsageError(f"{what} needs about {needed / GB:,.1f} GB, and {device} has {free / GB:,.1f} GB free. {remedy}")

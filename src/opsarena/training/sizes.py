@@ -1,0 +1,93 @@
+"""How much memory a network and its rollouts take: worked out, and refused, before either is built."""
+
+from contextlib import closing
+from itertools import pairwise
+
+import torch
+
+from opsarena.envs.text.batch import AnyBatch, TextBatch
+from opsarena.memory import available, too_large
+from opsarena.policies.settings import NetworkSettings
+from opsarena.training.assembly import training_env
+from opsarena.training.config import RunConfig
+from opsarena.training.devices import processes_of
+from opsarena.types import EnvSpec
+
+FLOAT = 4  # bytes, as are the next four
+WEIGHT = 8 * FLOAT  # with its gradient and Adam's two moments, and a checkpoint's copy of those
+ROW = 150  # what goes with a decision, whatever its spaces: rewards, values, advantages and indexes
+REPLY = 2_000  # a language model's, at the least: its prompt, its tokens and their objects
+PROCESS = 300 * 2**20  # a further rank's libraries
+FEW_ENVS = 1024  # are opened before the estimate. Any more might take minutes, so one stands in for them
+
+
+def fitting_env(config: RunConfig, device: torch.device) -> AnyBatch:
+    """The environments to train in, if the run fits in the memory that is free."""
+    if config.algo.batch_envs > FEW_ENVS:
+        with closing(config.env.make(1)) as one:
+            _require_memory(config, one, device)
+        return training_env(config)
+    env = training_env(config)
+    try:
+        _require_memory(config, env, device)
+    except BaseException:
+        env.close()
+        raise
+    return env
+
+
+def estimate(config: RunConfig, env: AnyBatch) -> tuple[float, float]:
+    """One rank's bytes for the weights, and for an iteration. A language model estimates its own weights.
+
+    It errs on the low side: an episode of unknown length counts as one step, and a network of the user's as nothing.
+    """
+    algo, model = config.algo, config.model
+    branches = getattr(algo, "groups", None) == "branch"
+    steps = getattr(algo, "rollout_steps", None) if branches or algo.name != "grpo" else None
+    lanes = algo.batch_envs * len(env.agents)
+    rows = lanes * (steps or 1)
+    if isinstance(env, TextBatch) or model.kind == "language":
+        return 0, rows * REPLY
+
+    spec, agents = env.spec, len(env.agents)
+    towers = 1 + bool(algo.values(0))
+    team = agents * spec.features * (model.central_critic and agents > 1 and towers > 1)
+    outputs = spec.mask_size + len(spec.low)
+    actor, activations = _network(model, spec, spec.features, outputs)
+    critic = _network(model, spec, spec.features + team, 1)[0] * (towers - 1)
+    weights = (actor + critic) * (1 if model.share_parameters else agents) * WEIGHT
+
+    kept = ROW + FLOAT * (spec.features + team) + spec.mask_size
+    # At its end a rollout is joined, normalised and scored as a whole. An update has a minibatch's activations.
+    scoring = FLOAT * (2 * spec.features + team + 4 * outputs + (towers - 1) * activations)
+    updating = FLOAT * (2 * spec.features + 4 * outputs + (towers + 1) * activations) / getattr(algo, "minibatches", 1)
+    group = (spec.mask_size // 2 if algo.group_size == "all" else algo.group_size) if branches else 0
+    return weights, rows * (kept + max(scoring, updating) + 8 * FLOAT * group) + lanes * group * agents * kept
+
+
+def _network(model: NetworkSettings, spec: EnvSpec, inputs: int, outputs: int) -> tuple[int, int]:
+    """Its weights, and the activations of one row."""
+    if model.is_outside:
+        return 0, 0
+    widths, weights, activations = model.hidden, 0, sum(model.hidden)
+    if model.kind == "lstm":
+        weights, activations = 4 * model.memory * (inputs + model.memory), activations + 6 * model.memory
+        inputs += model.memory
+    elif model.kind == "set" and spec.entities:
+        inputs -= (spec.entities.count - 1) * spec.entities.features
+        weights, activations = 6 * widths[-1] ** 2, activations + 3 * widths[-1]
+    return weights + sum(before * after for before, after in pairwise([inputs, *widths, outputs])), activations
+
+
+def _require_memory(config: RunConfig, env: AnyBatch, device: torch.device) -> None:
+    weights, iteration = estimate(config, env)
+    ranks = processes_of(config.trainer) if device.type == "cpu" else 1  # that share the device
+    others = (ranks - 1) * (weights + iteration + PROCESS)
+    if (needed := weights + iteration + others) <= (free := available(device)):
+        return
+    remedies = {
+        "Lower algo.envs or algo.rollout_steps, or shrink the observations with env.wrappers.": iteration,
+        "Lower model.hidden or model.memory, or shrink the spaces with env.wrappers.": weights,
+        "Lower trainer.devices.": others if weights + iteration <= free else 0,
+    }
+    raise too_large("This run", needed, free, device, max(remedies, key=remedies.__getitem__))
