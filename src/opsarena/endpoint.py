@@ -4,17 +4,20 @@ import json
 import logging
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
+from opsarena.deadlines import within
 from opsarena.envs.text.types import Message, Reply
 from opsarena.parts import Named
-from opsarena.settings import Count, Natural, Positive, Url, settings
+from opsarena.settings import Count, Natural, Seconds, Url, settings
 
 log = logging.getLogger(__name__)
 
 CUT_OFF = "[cut off]"
+LONGEST_PAUSE = 120  # seconds that the client waits between two tries, if the server asks it to
 SHORTEST_SECRET = 8  # a shorter key is a stand-in, such as EMPTY, that a reply may hold by chance
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -27,8 +30,13 @@ class EndpointSettings:
     judge: str | None = None  # another model at the same endpoint
     key_variable: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] = "OPENAI_API_KEY"  # its name, never the key
     max_tokens: Count = 400
-    timeout: Positive = 120.0
+    timeout: Seconds = 120.0
     retries: Natural = 2
+
+    @property
+    def deadline(self) -> float:
+        """For a call and its retries. `timeout` alone would never end a reply that comes a byte at a time."""
+        return self.timeout + min(self.retries, 10**9) * (LONGEST_PAUSE + self.timeout)
 
 
 class Failure(Exception):
@@ -52,6 +60,9 @@ class Endpoint:
             timeout=settings.timeout,
             max_retries=settings.retries,
         )
+        self._create_completion = (
+            self._client.chat.completions.create
+        )  # it takes seconds to import, and none of a call's
         self._refused: set[tuple[str, str]] = set()  # a model, and a parameter that it does not take
 
     def ask(self, role: str, request: str, model: str | None = None) -> str:
@@ -79,10 +90,11 @@ class Endpoint:
         """`messages` and `options` are as the API takes them. A model that declines has finished by "refusal"."""
         import openai
 
+        create = partial(self._create, model or self.settings.model, temperature, messages=messages, **options)
         try:
-            choice = self._create(model or self.settings.model, temperature, messages=messages, **options).choices[0]
+            choice = within(self.settings.deadline, create).choices[0]
             return self._reply(choice.message, choice.finish_reason)
-        except openai.APITimeoutError:
+        except (openai.APITimeoutError, TimeoutError):
             raise Failure("time-out") from None
         except openai.RateLimitError:
             raise Failure("rate limit") from None
@@ -102,7 +114,7 @@ class Endpoint:
         if (model, "temperature") not in self._refused:
             sampling["temperature"] = temperature
         try:
-            return self._client.chat.completions.create(model=model, **sampling, **request)
+            return self._create_completion(model=model, **sampling, **request)
         except openai.BadRequestError as error:
             unsupported = error.code in ("unsupported_parameter", "unsupported_value")
             if not (unsupported and error.param in sampling.keys() & {"max_tokens", "temperature"}):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from opsarena.deadlines import limit_hub_waits
 from opsarena.errors import UsageError
 
 SCHEME = "hf://"
@@ -28,6 +29,7 @@ def located(name: str) -> Path:
 
 @contextmanager
 def hub_errors(failure: str) -> Iterator[None]:
+    limit_hub_waits()
     try:
         yield
     except Exception as error:  # the client's own, and those of whichever HTTP library it has

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+from opsarena.deadlines import ANSWER_SECONDS
 from opsarena.errors import UsageError
 from opsarena.folder import Job
 from opsarena.tracking.history import Entry, read_link, write_link
@@ -56,6 +57,7 @@ class WandbLogger(RunLogger):
 
     def open(self, settings: LoggerSettings, parameters: Mapping[str, Any], job: Job | None) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        self.upload_seconds = float(os.environ.setdefault("WANDB_FINISH_TIMEOUT", "600"))  # its own is for ever
         import wandb
 
         link, folder = read_link(self.folder, "wandb"), self.folder
@@ -70,7 +72,9 @@ class WandbLogger(RunLogger):
                 config=dict(parameters),
                 allow_val_change=True,
                 dir=folder.path,
-                settings=wandb.Settings(silent=True, console="off"),
+                settings=wandb.Settings(
+                    silent=True, console="off", login_timeout=ANSWER_SECONDS, finish_timeout_raises=True
+                ),
             )
         except wandb.Error as error:
             raise UsageError(

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import platform
 import shlex
 import subprocess
@@ -21,9 +22,9 @@ from opsarena.errors import UsageError
 from opsarena.evaluation.transcripts import Transcript
 from opsarena.folder import Job, RunFolder
 from opsarena.settings import flatten
-from opsarena.tracking.history import Entry, read_link, write_link
+from opsarena.tracking.history import Entry, read_entries, read_link, write_link
 from opsarena.tracking.logger import RunLogger
-from opsarena.tracking.mlflow_store import connect, creation_lock, find_run, legal
+from opsarena.tracking.mlflow_store import Names, answered, connect, creation_lock, find_run
 from opsarena.tracking.settings import LoggerSettings
 
 log = logging.getLogger(__name__)
@@ -40,8 +41,19 @@ class MLflowLogger(RunLogger):
         """The client, as Lightning's own logger offers it."""
         return self.client
 
+    @classmethod
+    def require_reachable(cls) -> None:
+        if os.environ.get("MLFLOW_TRACKING_URI"):
+            connect()
+
     def open(self, settings: LoggerSettings, parameters: Mapping[str, Any], job: Job | None) -> None:
         self.client, self.uri = connect()
+        self._names = Names()
+        for entry in read_entries(self.folder.metrics)[0]:  # so that a resumed run's metrics keep theirs
+            self._names.of(entry.metrics)
+        answered(partial(self._begin, settings, parameters, job))
+
+    def _begin(self, settings: LoggerSettings, parameters: Mapping[str, Any], job: Job | None) -> None:
         from mlflow.entities import Param
         from mlflow.environment_variables import MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING
         from mlflow.system_metrics.system_metrics_monitor import SystemMetricsMonitor
@@ -53,7 +65,7 @@ class MLflowLogger(RunLogger):
         run = self._open(self.folder, settings.run_name or (job and job.name) or self.folder.path.name, tags)
         self.run_id, self.experiment_id = run.info.run_id, run.info.experiment_id
         self.delivered = read_link(self.folder, "mlflow")["delivered"]
-        values = {legal(key): str(value)[:6000] for key, value in flatten(parameters)}
+        values = {key: str(value)[:6000] for key, value in Names().of(dict(flatten(parameters))).items()}
         known = run.data.params
         self.client.log_batch(self.run_id, params=[Param(*item) for item in values.items() if item[0] not in known])
         for key, value in values.items():
@@ -96,14 +108,15 @@ class MLflowLogger(RunLogger):
         return experiment.experiment_id
 
     def send(self, entries: Sequence[Entry], end: int) -> None:
-        from mlflow.entities import Metric
+        from mlflow.entities import Metric, RunTag
 
         points = [
-            Metric(legal(name), value, int(1000 * time), step)
+            Metric(name, value, int(1000 * time), step)
             for step, time, metrics in entries
-            for name, value in metrics.items()
+            for name, value in self._names.of(metrics).items()
         ]
-        self.client.log_batch(self.run_id, metrics=points)
+        tags = [RunTag(f"metric.{name}"[:250], full) for name, full in self._names.shared().items()]
+        self.client.log_batch(self.run_id, metrics=points, tags=tags)
         write_link(self.folder, "mlflow", self.run_id, end)
 
     def put(self, path: Path) -> None:
@@ -134,7 +147,6 @@ class MLflowLogger(RunLogger):
                 place = {"experiment_id": self.experiment_id, "run_id": self.run_id}
                 span = self.client.start_trace(row["policy"], "CHAT_MODEL", inputs, tags=tags, **place)
                 span.end(outputs={"choices": [{"message": reply}]}, attributes={"rewards": row["rewards"]})
-            mlflow.flush_trace_async_logging()
         finally:
             mlflow.set_tracking_uri(theirs)
 

@@ -45,7 +45,11 @@ def log_model(client: Any, run_id: str, folder: Path) -> None:
             pip_requirements=[f"opsarena=={version('opsarena')}"],
             mlflow_model=Model(run_id=run_id, model_id=logged.model_id),
         )
-        client.log_model_artifacts(logged.model_id, str(path))
+        try:
+            client.log_model_artifacts(logged.model_id, str(path))
+        except Exception:
+            client.delete_logged_model(logged.model_id)  # the next try makes another
+            raise
     client.finalize_logged_model(logged.model_id, "READY")
     client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, steps)])
 

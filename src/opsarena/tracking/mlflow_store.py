@@ -3,62 +3,104 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock
 
+from opsarena import deadlines
 from opsarena.errors import UsageError
 from opsarena.folder import RunFolder
+from opsarena.tracking import mlflow_sqlite
 from opsarena.tracking.history import read_link
 
 log = logging.getLogger(__name__)
 
-_SQLITE = "sqlite:///"
+T = TypeVar("T")
+
+DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",  # read when MLflow is imported
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",  # its own seven take minutes, and we retry too
+    "MLFLOW_ENABLE_ASYNC_TRACE_LOGGING": "false",  # its queue would hold up the process's exit
+}
 
 
 def finish_parent(sweep: RunFolder, status: str) -> None:
     """The sweep's own run gets the leaderboard: its files, and each entry's mean on each task."""
-    if not (run_id := read_link(sweep, "mlflow").get("run_id")):
-        return
-    try:
-        client, _ = connect()
-    except UsageError as error:
-        log.warning("The sweep's own run is left open. %s", error)
-        return
-    if find_run(client, run_id):
+
+    def finish() -> None:
+        if not find_run(client := connect()[0], run_id):
+            return
+        means = {
+            f"test/{task}/{name}/{standings['measure']}": policy["mean"]["mean"]
+            for task, standings in (sweep.result or {"tasks": {}})["tasks"].items()
+            for name, policy in standings["policies"].items()
+        }
+        for name, mean in Names().of(means).items():
+            client.log_metric(run_id, name, mean)
+        client.set_terminated(run_id, status)
         for path in filter(Path.exists, sweep.findings):
             client.log_artifact(run_id, str(path))
-        for task, standings in (sweep.result or {"tasks": {}})["tasks"].items():
-            for name, policy in standings["policies"].items():
-                client.log_metric(run_id, legal(f"test/{task}/{name}/{standings['measure']}"), policy["mean"]["mean"])
-        client.set_terminated(run_id, status)
+
+    if run_id := read_link(sweep, "mlflow").get("run_id"):
+        try:
+            deadlines.within(deadlines.STOP_SECONDS if status == "KILLED" else deadlines.ANSWER_SECONDS, finish)
+        except Exception as error:  # its text may hold a password
+            log.warning(
+                "MLflow lacks part of the sweep's own run (%s). To send it, run it again.", type(error).__name__
+            )
 
 
 def connect() -> tuple[Any, str]:
     """A client for `MLFLOW_TRACKING_URI`, or for `mlflow.db` in the working folder; and that address."""
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # read when MLflow is imported
+    os.environ.update(DEFAULTS | {name: os.environ[name] for name in DEFAULTS if name in os.environ})
     from mlflow import MlflowClient
-    from mlflow.exceptions import MlflowException
 
     logging.getLogger("mlflow").setLevel(logging.WARNING)
-    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")  # its own seven take minutes, and we retry too
-    uri = os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{Path('mlflow.db').absolute()}"
-    shown = re.sub(r"//[^/]*@", "//", uri)  # without any password
-    try:
-        with creation_lock(uri):
+
+    def reach() -> Any:
+        with creation_lock(uri := _address()):
+            if database := mlflow_sqlite.file_of(uri):
+                mlflow_sqlite.prepare(database)
             client = MlflowClient(uri)
             client.search_experiments(max_results=1)
-    except MlflowException as error:
-        reason = error.message.splitlines()[0].replace(uri, shown)[:200]
+        return client
+
+    return answered(reach), _without_password(_address())
+
+
+def answered(call: Callable[[], T]) -> T:
+    """For a call that a command cannot do without."""
+    with _refusals():
+        return deadlines.within(deadlines.ANSWER_SECONDS, call)
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # MLflow's own, a database driver's or an artifact store's
+        reason = _without_password(next(iter(str(error).splitlines()), type(error).__name__))[:200]
         raise UsageError(
-            f"Cannot use MLflow at {shown}: {reason}\nFix MLFLOW_TRACKING_URI, or pass logger=none."
+            f"Cannot use MLflow at {_without_password(_address())}: {reason}\n"
+            "Fix MLFLOW_TRACKING_URI, or pass logger=none."
         ) from error
-    return client, shown
+
+
+def _address() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"{mlflow_sqlite.SCHEME}{Path('mlflow.db').absolute()}"
+
+
+def _without_password(text: str) -> str:
+    return re.sub(r"//[^/]*@", "//", text)
 
 
 def find_run(client: Any, run_id: str) -> Any:
@@ -84,19 +126,41 @@ def fetched(name: str) -> Iterator[str]:
         yield name
         return
     (client, uri), (run_id, part) = connect(), address.groups("")
-    if find_run(client, run_id) is None:
+    if answered(lambda: find_run(client, run_id)) is None:
         raise UsageError(f"MLflow at {uri} has no run {run_id}. Check the id and MLFLOW_TRACKING_URI.")
-    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     with TemporaryDirectory() as scratch:
         (folder := Path(scratch, run_id)).mkdir()
-        yield str(Path(client.download_artifacts(run_id, "", str(folder)), part))
+        with _refusals():  # it may be large, so only each of its requests has a deadline
+            artifacts = client.download_artifacts(run_id, "", str(folder))
+        yield str(Path(artifacts, part))
 
 
 def creation_lock(uri: str) -> Any:
     """Of two processes that create one SQLite store, or one experiment, at once, one would crash."""
-    return FileLock(uri.removeprefix(_SQLITE).partition("?")[0] + ".lock") if uri.startswith(_SQLITE) else nullcontext()
+    return FileLock(f"{database}.lock") if (database := mlflow_sqlite.file_of(uri)) else nullcontext()
 
 
-def legal(name: str) -> str:
-    """MLflow takes few characters in a name, and nothing that could be read as a relative path."""
+class Names:
+    """MLflow takes few characters in a name, and nothing that could be read as a relative path.
+
+    Where that would make two names one, the later gets a number.
+    """
+
+    def __init__(self) -> None:
+        self._given: dict[str, str] = {}
+
+    def of(self, values: Mapping[str, T]) -> dict[str, T]:
+        """`values`, under the names that MLflow knows them by."""
+        for name in sorted(values.keys() - self._given.keys(), key=lambda name: (name != _legal(name), name)):
+            numbered = (f"{_legal(name)[:240]} {number}" if number > 1 else _legal(name) for number in count(1))
+            self._given[name] = next(each for each in numbered if each not in self._given.values())
+        return {self._given[name]: value for name, value in values.items()}
+
+    def shared(self) -> dict[str, str]:
+        """What each of those that clashed stands for."""
+        clashing = {_legal(name) for name, given in self._given.items() if given != _legal(name)}
+        return {given: name for name, given in self._given.items() if _legal(name) in clashing}
+
+
+def _legal(name: str) -> str:
     return "/".join(part.strip(".") or "_" for part in re.sub(r"[^\w.\- /]", "_", name[:250]).split("/"))

@@ -1,0 +1,53 @@
+"""MLflow's store in a local SQLite file, made to survive a crash while it is created, and a move."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from opsarena.files import replacing
+
+SCHEME = "sqlite:///"
+ARTIFACTS = "mlruns"  # in the working folder
+# The tables and columns in which MLflow keeps an artifact's absolute path. It has no call that changes them.
+PLACES = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("trace_tags", "value"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
+
+
+def file_of(uri: str) -> Path | None:
+    name = uri.removeprefix(SCHEME).partition("?")[0]
+    return Path(name).absolute() if uri.startswith(SCHEME) and name != ":memory:" else None
+
+
+def prepare(database: Path) -> None:
+    (_follow_move if database.exists() else _create)(database)
+
+
+def _create(database: Path) -> None:
+    """It takes seconds, and MLflow can neither use nor finish a store that is half made."""
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    with replacing(database) as draft:
+        SqlAlchemyStore(uri := f"{SCHEME}{draft}", ARTIFACTS).engine.dispose()
+        del SqlAlchemyStore._engine_map[uri]
+
+
+def _follow_move(database: Path) -> None:
+    """If a run's files are beside the database, and it says that they are elsewhere, the folder has moved."""
+    here = f"{database.parent.resolve() / ARTIFACTS}/"
+    with closing(sqlite3.connect(database, timeout=60)) as store, store:
+        tables = {name for [name] in store.execute("SELECT name FROM sqlite_master")}
+        elsewhere = "SELECT artifact_uri FROM runs WHERE artifact_uri LIKE '/%' AND instr(artifact_uri, ?) != 1"
+        uris = store.execute(elsewhere, [here]) if "runs" in tables else ()
+        splits = (uri.rpartition(f"/{ARTIFACTS}/") for [uri] in uris)
+        for old in {root + folder for root, folder, rest in splits if folder and Path(here + rest).is_dir()}:
+            for table, column in (place for place in PLACES if place[0] in tables):
+                store.execute(
+                    f"UPDATE {table} SET {column} = ? || substr({column}, length(?) + 1) WHERE instr({column}, ?) = 1",
+                    [here, old, old],
+                )
