@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,8 @@ def read_text(path: str | Path, largest: int = LARGEST_TEXT) -> str:
             data = file.read(largest + 1)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RuntimeError) as error:  # a null character, or a ~name that is nobody's
+        raise UsageError(f"Cannot read {path!r}: {error}") from error
     if len(data) > largest:
         raise UsageError(f"{path} is larger than the limit of {largest // 2**20} MB.")
     try:
@@ -41,12 +44,20 @@ def anchored(name: str) -> str:
     return str(path.absolute()) if name and os.path.exists(path) else name  # noqa: PTH110  (it may be too long a name)
 
 
-class _StrictLoader(yaml.SafeLoader):
-    """YAML's parser lets a repeated key win silently."""
+class StrictLoader(yaml.SafeLoader):
+    """YAML's parser lets a repeated key win silently, and reads 010 in base 8 and 1:30 in base 60."""
+
+    def construct_number(self, node: yaml.ScalarNode) -> int | float | str:
+        if ":" in node.value:
+            return node.value
+        if node.tag.endswith("float"):
+            return self.construct_yaml_float(node)
+        digits = node.value.replace("_", "")
+        return int(digits, 10 if digits.lstrip("+-").isdigit() else 0)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"'{key.value}' is repeated", problem_mark=key.start_mark)
@@ -54,21 +65,26 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_yaml(path: str | Path) -> dict[str, Any]:
+StrictLoader.add_constructor("tag:yaml.org,2002:int", StrictLoader.construct_number)
+StrictLoader.add_constructor("tag:yaml.org,2002:float", StrictLoader.construct_number)
+
+
+def read_yaml(path: str | Path, loader: type[StrictLoader] = StrictLoader) -> dict[str, Any]:
     """A mapping of plain data."""
     text = read_text(path)
     if len(text) > LARGEST_YAML:
         raise UsageError(f"{path} is larger than the limit of 1 MB for YAML.")
     too_deep = UsageError(f"{path} is nested more than {DEEPEST_YAML} deep.")
     try:
-        data = yaml.load(text, _StrictLoader)
+        data = yaml.load(text, loader)
     except RecursionError:
         raise too_deep from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{path}{line}: {error.problem}.") from error
-    except (yaml.YAMLError, ValueError) as error:
-        raise UsageError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from error
+        tab = "YAML takes spaces, not tabs" if "character '\\t'" in str(error.problem) else None
+        raise UsageError(f"{path}{line}: {tab or error.problem}.") from error
+    except Exception as error:  # a value that does not suit its tag, such as `!!bool 3`, can raise anything
+        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).splitlines()[:1])}.") from error
     if not isinstance(data, dict):
         raise UsageError(f"{path} must hold 'name: value' lines.")
     layer, values = [data], 0
@@ -99,6 +115,10 @@ def replacing(path: Path) -> Iterator[Path]:
             path.rename(old)
         draft.replace(path)
         _remove(old)
+    except Exception as error:
+        if not (code := re.search(r"\(os error (\d+)\)", str(error))):  # as safetensors and tokenizers report one
+            raise
+        raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
     finally:
         _remove(draft)
 

@@ -1,6 +1,7 @@
 """The run folder."""
 
 import json
+import os
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple, Self
 
 from opsarena.errors import UsageError
 from opsarena.files import read_text
+
+BEFORE_A_RUN = (".lock", ".config.yaml.draft")  # all that is left by one that is killed before it has a config
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,8 @@ class RunFolder:
     def open(cls, run: str | Path) -> Self:
         folder = cls(Path(run).expanduser().absolute())
         if not folder.config.is_file():
-            raise UsageError(f"{run} is not a run folder: it has no config.yaml.")
+            again = f" Its run had not begun, so give the first command again, with run_dir={run}."
+            raise UsageError(f"{run} is not a run folder: it has no config.yaml.{again * _never_began(folder.path)}")
         return folder
 
     @property
@@ -95,14 +99,36 @@ class RunFolder:
     @property
     def findings(self) -> list[Path]:
         """What a test writes."""
-        names = ("result.json", "episodes.csv", "comparison.png", "replay.json", "samples.txt")
+        names: tuple[str, ...] = ("result.json", "episodes.csv", "comparison.png", "replay.json", "samples.txt")
+        names += ("plan.csv", "plan_heuristic.csv")
         return [self.path / name for name in names] + [self.completions, self.report]
 
 
 def require_unused(run_dir: str | None) -> None:
     path = Path(run_dir).expanduser() if run_dir is not None else None
-    if path and path.exists() and (not path.is_dir() or any(path.iterdir())):
+    if path and path.exists() and not _never_began(path):
         raise UsageError(f"run_dir={run_dir} is in use. Choose another, or go on with it by resume={run_dir}.")
+
+
+def _never_began(path: Path) -> bool:
+    return path.is_dir() and all(entry.name in BEFORE_A_RUN for entry in path.iterdir())
+
+
+def relocated(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A saved config, with the paths of the files that have moved along with its `folder`, as in a renamed project."""
+    old, new = Path(str(config.get("run_dir"))), folder.absolute()
+    while old.name and old.name == new.name:
+        old, new = old.parent, new.parent
+
+    def found(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: found(item) for key, item in value.items()}
+        if isinstance(value, str) and Path(value).is_relative_to(old) and not os.path.exists(value):  # noqa: PTH110
+            moved = new / Path(value).relative_to(old)
+            return str(moved) if os.path.exists(moved) else value  # noqa: PTH110  (it may be too long a name)
+        return value
+
+    return found(config) if old.is_absolute() and old != new else config
 
 
 def _claimed(path: Path) -> bool:

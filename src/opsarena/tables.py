@@ -3,9 +3,10 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from opsarena.errors import UsageError
 
@@ -83,23 +84,37 @@ def table_rows(text: str, expected: Sequence[str], tabs: bool = False, check: Ch
         raise problem(number, f"{error}. Check the quotation marks.") from error
 
 
+class _Line(NamedTuple):
+    """A line near the top of a file, as one separator divides it."""
+
+    place: int
+    separator: str
+    names: list[str]  # its cells that are filled
+    prose: bool  # a space follows its separator, as in a sentence
+
+    def continues(self, above: "_Line") -> bool:
+        alike = (above.separator, above.prose) == (self.separator, self.prose)
+        return alike and above.place < self.place and len(above.names) >= len(self.names) > 1
+
+
 def _find_header(lines: list[str], expected: list[str], separators: str) -> tuple[int, str]:
     """The index of the line that names the most `expected` columns, and its separator."""
 
-    def cells(index: int, separator: str) -> list[str]:
-        return [name for cell in lines[index].split(separator) if (name := key(cell).strip('"'))]
+    def divided(index: int, separator: str) -> _Line:
+        bare = re.sub(r'"[^"]*"', lambda quoted: quoted[0].replace(separator, " "), lines[index])
+        names = [name for cell in bare.split(separator) if (name := key(key(cell).strip('"')))]
+        return _Line(index, separator, names, f"{separator} " in bare)
+
+    def matches(line: _Line) -> int:
+        return len(set(line.names) & set(expected))
 
     filled = list(islice((index for index, line in enumerate(lines) if line.strip(SEPARATORS + ' "\n')), MOST_TITLES))
-    named = {}
-    for index in filled:
-        for separator in separators:
-            names = cells(index, separator)
-            count = len(set(names) & set(expected))
-            # Under a line of its own width, a lone match is a value in some other table.
-            in_a_table = count == 1 and index > 0 and len(cells(index - 1, separator)) == len(names) > 1
-            if expected[0] in names and not in_a_table:
-                named[index, separator] = count
-    if not named:
-        line, found = (filled[0] + 1, repr(lines[filled[0]].strip()[:200])) if filled else (1, "nothing")
-        raise problem(line, f"expected a header with a column named '{expected[0]}', and found {found}.")
-    return max(named, key=named.__getitem__)
+    top = [divided(index, separator) for index in filled for separator in separators]
+    named = [line for line in top if expected[0] in line.names]
+    # Under a line as wide as itself, a lone match is a value in some other table.
+    if headers := [line for line in named if matches(line) > 1 or not any(map(line.continues, top))]:
+        header = max(headers, key=lambda line: (matches(line), not line.prose))
+        return header.place, header.separator
+    first, found = (filled[0] + 1, repr(lines[filled[0]].strip()[:200])) if filled else (1, "nothing")
+    remedy = f" If line {named[0].place + 1} is the header, delete those above it." if named else ""
+    raise problem(first, f"expected a header with a column named '{expected[0]}', and found {found}.{remedy}")

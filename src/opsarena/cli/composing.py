@@ -1,6 +1,5 @@
-"""Hydra's side of the config: the schemas, the words of a command line, and readable errors."""
+"""Hydra's side of the config: composing it, and readable errors."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,45 +8,24 @@ from typing import Any
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.initialize import get_gh_backup, restore_gh_from_backup
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
-from opsarena.algos.settings import ALGORITHMS
+from opsarena.cli.recipes import reading_recipes
+from opsarena.cli.schemas import SCHEMAS, TrainCommand
 from opsarena.cli.tuning import tuning_overrides
-from opsarena.envs.adapters.settings import AdapterSettings, RemoteSettings
-from opsarena.envs.text.settings import GameSettings, PromptsSettings, TextEnvSettings
+from opsarena.cli.words import for_hydra
 from opsarena.errors import UsageError, unknown
 from opsarena.keys import unknown_key
 from opsarena.parts import Part, keys_of, located
-from opsarena.policies.settings import LanguageSettings, NetworkSettings
-from opsarena.settings import settings
-from opsarena.simulators.settings import SimulatorSettings
-from opsarena.training.config import SECTIONS, RunConfig
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries `conf` inside the package; a checkout has it at the top.
 CONF = str(_PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf")
 
 
-@settings
-class TrainCommand(RunConfig):
-    trust_code: bool = False  # of the saved policies that the run reads; it is never saved
-
-
-SCHEMAS: dict[str, type] = {
-    "simulator": SimulatorSettings,
-    "foreign": AdapterSettings,
-    "remote": RemoteSettings,
-    "prompts": PromptsSettings,
-    "game": GameSettings,
-    "text": TextEnvSettings,
-    "network": NetworkSettings,
-    "language": LanguageSettings,
-    **ALGORITHMS,
-    **SECTIONS,
-}
 GROUPS = ("env", "algo", "model", "sampler", "trainer", "logger", "callbacks", "experiment", "debug")
 # A `_target_` on the command line brings the settings that its base class needs, unless its group is chosen too.
 CHOICES_BY_BASE = {
@@ -62,22 +40,6 @@ CHOICES_BY_BASE = {
     "model": {"Network": "mlp", "LanguagePolicy": "smollm2_135m"},
     "algo": {"GRPO": "grpo", "SFT": "sft"},
 }
-_BARE_PATH = re.compile(
-    r"""^(run|run_dir|resume|init_from|vec_normalize|(?:\w+\.)?url|model\.name|env\.data|env\.\w+_file)=(?!null$)([^'"\[,\\]+)$"""
-)
-# The sections whose keys the user names, and Lightning's options, which its users write with a `+`.
-OPEN_SECTIONS = (
-    "env.kwargs.",
-    "env.scenario.",
-    "env.text.",
-    "env.choices.",
-    "env.fixed.",
-    "eval.endpoints.",
-    "algo.cost_limits.",
-    "eval.baselines.",
-    "callbacks.",
-    "trainer.",
-)
 
 
 def choices_of(group: str) -> list[str]:
@@ -103,15 +65,6 @@ def _store_schemas() -> None:
 
 
 _store_schemas()
-
-
-def for_hydra(arguments: Sequence[str]) -> list[str]:
-    """Let keys that the user names, such as a cost or a baseline, be set with or without Hydra's `+`.
-
-    Paths are quoted, or Hydra would read `2026_01` as a number and refuse `lr=0.1`.
-    """
-    words = [f"++{word.lstrip('+')}" if word.lstrip("+").startswith(OPEN_SECTIONS) else word for word in arguments]
-    return [_BARE_PATH.sub(r"\1='\2'", word) for word in words]
 
 
 def with_groups(words: Sequence[str]) -> list[str]:
@@ -141,7 +94,7 @@ def our_hydra() -> Iterator[None]:
     theirs = get_gh_backup()
     GlobalHydra.instance().clear()
     try:
-        with readable_errors(), initialize_config_dir(CONF, version_base="1.3"):
+        with readable_errors(), reading_recipes(), initialize_config_dir(CONF, version_base="1.3"):
             yield
     finally:
         restore_gh_from_backup(theirs)
@@ -162,6 +115,10 @@ def readable_errors() -> Iterator[None]:
     except MissingConfigException as error:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         raise unknown(group or "config", name, error.options or []) from error
+    except OverrideParseException as error:
+        key, equals, value = error.override.partition("=")
+        remedy = f"If the value is text, quote it twice: {key}=\"'{value}'\"" if equals and key.isascii() else None
+        raise UsageError(f"Error parsing {error.override}. {remedy or 'Give KEY=VALUE, with an ASCII key.'}") from error
     except MissingMandatoryValue as error:
         raise UsageError(f"{error.full_key} needs a value: pass {error.full_key}=...") from error
     except (HydraException, OmegaConfBaseException) as error:
@@ -172,4 +129,9 @@ def readable_errors() -> Iterator[None]:
             raise unknown_key(str(cause.full_key), [*known, *more]) from error
         if isinstance(cause, OmegaConfBaseException):
             raise UsageError(f"{cause.full_key}: {str(cause).splitlines()[0]}") from error
+        if str(error).startswith("Ambiguous value"):
+            word = str(error).splitlines()[0].removeprefix("Ambiguous value for argument ")
+            raise UsageError(
+                f"{word} has a comma. Add -m to sweep, write a list as [A,B], or quote text as \"'A,B'\"."
+            ) from error
         raise UsageError(" ".join(str(error).splitlines()[:2])) from error

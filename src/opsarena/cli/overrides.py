@@ -5,7 +5,8 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from opsarena.cli.composing import OPEN_SECTIONS, for_hydra, readable_errors
+from opsarena.cli.composing import readable_errors
+from opsarena.cli.words import OPEN_SECTIONS, for_hydra
 from opsarena.errors import UsageError, unknown
 from opsarena.keys import unknown_key
 

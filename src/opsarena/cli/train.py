@@ -17,6 +17,8 @@ from omegaconf import DictConfig
 from opsarena.cli import composing
 from opsarena.cli.exits import exit_status
 from opsarena.cli.overrides import apply_overrides, fixed_keys, parse_overrides, take_trust
+from opsarena.cli.recipes import reading_recipes
+from opsarena.cli.words import for_hydra
 from opsarena.errors import UsageError
 from opsarena.folder import RunFolder
 from opsarena.parts import as_data
@@ -45,6 +47,9 @@ CHANGEABLE_ON_RESUME = (
     "hub.",
     "env.workers",
     "env.url",
+    "env.traces",  # these three may move, and a saved fingerprint refuses other data
+    "env.inventory",
+    "env.cases",
 )
 # Optuna's plugin would minimise, and its trials must come in the same order for a sweep to be resumed.
 OPTUNA = ("hydra.sweeper.direction=maximize", "hydra.sweeper.sampler.seed=0")
@@ -95,7 +100,7 @@ def _tuned(arguments: list[str]) -> list[str]:
     given, rest = parser.parse_known_args(arguments)
     if not (given.cfg or given.info):
         return arguments
-    words = composing.for_hydra(composing.with_groups([word for word in rest if "=" in word and word[0] != "-"]))
+    words = for_hydra(composing.with_groups([word for word in rest if "=" in word and word[0] != "-"]))
     words += [f"hydra.searchpath=['file://{Path(given.config_dir).absolute()}']"] if given.config_dir else []
     with composing.our_hydra():
         return [*composing.tuning_for(words), *arguments]
@@ -103,8 +108,8 @@ def _tuned(arguments: list[str]) -> list[str]:
 
 def _run_hydra(arguments: list[str]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then leaves its errors to us
-    sys.argv[1:] = _together(composing.for_hydra(composing.with_groups(arguments)))
-    with composing.readable_errors():
+    sys.argv[1:] = _together(for_hydra(composing.with_groups(arguments)))
+    with composing.readable_errors(), reading_recipes():
         _job()
 
 

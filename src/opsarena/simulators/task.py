@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
 from opsarena.errors import checking, unknown
+from opsarena.settings import as_number
 
 _KERNEL_TYPES = {int: np.int32, float: np.float32, bool: np.uint8}
+_LARGEST: dict[Any, float] = {int: 2**31 - 1, float: 3.4e38}
 
 
 class Task(BaseModel):
@@ -20,6 +22,19 @@ class Task(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     paths: ClassVar[tuple[str, ...]] = ()  # the parameters that may name a file or a folder
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _is_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        return as_number(value) if cls.model_fields[str(info.field_name)].annotation in (int, float) else value
+
+    @field_validator("*")
+    @classmethod
+    def _fits_a_kernel(cls, value: Any, info: ValidationInfo) -> Any:
+        largest = _LARGEST.get(cls.model_fields[str(info.field_name)].annotation)
+        if largest and abs(value) > largest:
+            raise ValueError(f"the limit is {largest:,.10g}")
+        return value
 
     @classmethod
     def dtype(cls) -> np.dtype:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from opsarena.errors import UsageError, checking
 from opsarena.files import read_yaml
+from opsarena.settings import Positive
 from opsarena.simulators.delegation.tasks import SLOTS
 
 DATA = Path(__file__).parent / "data"
@@ -19,7 +20,7 @@ class Specialist(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, str_strip_whitespace=True)
 
     description: str = Field(min_length=1)
-    latency: float = Field(gt=0, le=3600)
+    latency: Positive = Field(le=3600)
 
 
 class _File(BaseModel):

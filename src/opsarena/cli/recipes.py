@@ -1,0 +1,86 @@
+"""Hydra's config files, such as a user's recipe, read as any other YAML file is, and by the types of their keys."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.core_plugins import file_config_source
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+from omegaconf._utils import get_yaml_loader
+
+from opsarena.cli.schemas import key_types, type_of
+from opsarena.errors import UsageError
+from opsarena.files import StrictLoader, read_text, read_yaml
+from opsarena.settings import whole
+
+WHOLE_RUNS = ("experiment", "debug")  # groups whose files set keys from the top, even if they do not say so
+TAG = "tag:yaml.org,2002:"
+
+
+class _Loader(StrictLoader):
+    yaml_implicit_resolvers = get_yaml_loader().yaml_implicit_resolvers  # with 1e-3 as a number, and no dates
+    section = ""  # where the file's keys go
+
+    def get_single_data(self) -> Any:
+        if (node := self.get_single_node()) is None:
+            return {}
+        _settle_types(node, self.section)
+        return self.construct_document(node)
+
+
+def _settle_types(node: yaml.Node, key: str) -> None:
+    """So that `run_name: 2025_03` is text, and `total_steps: 1e6` a whole number."""
+    kind = type_of(key)
+    if isinstance(node, yaml.MappingNode):
+        if not key or any(known.startswith(f"{key}.") for known in key_types()):
+            for name, value in node.value:
+                _settle_types(value, f"{key}.{name.value}".removeprefix("."))
+        return
+    for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+        if kind in (str, list[str]) and item.tag in (f"{TAG}int", f"{TAG}float", f"{TAG}bool"):
+            item.tag = f"{TAG}str"
+        elif kind in (int, list[int]) and item.tag == f"{TAG}float" and whole(item.value) != item.value:
+            item.tag, item.value = f"{TAG}int", whole(item.value)
+
+
+class FileConfigSource(file_config_source.FileConfigSource):
+    """It has the name of Hydra's own, which lets it stay registered in that one's place."""
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path, group = Path(self.path, self._normalize_file_name(config_path)), config_path.rpartition("/")[0]
+        comments = takewhile(lambda line: line.strip()[:1] in ("", "#"), read_text(path).splitlines())
+        declared = re.search(r"^\s*#\s*@package\s+(\S+)", "\n".join(comments), re.MULTILINE)
+        package = declared[1] if declared else "_global_" if group in WHOLE_RUNS else None
+        section = (package or group).removeprefix("_global_").strip(".")
+        data = read_yaml(path, type("Loader", (_Loader,), {"section": section}))
+        if not (isinstance(defaults := data.get("defaults", []), list) and all(map(_is_a_default, defaults))):
+            raise UsageError(f"{path}: defaults must be a list, with items such as '- override /env: gov'.")
+        source = f"{self.scheme()}://{self.path}"
+        return ConfigResult(self.provider, source, OmegaConf.create(data), header={"package": package})
+
+
+def _is_a_default(item: Any) -> bool:
+    if isinstance(item, dict) and len(item) == 1:
+        [(group, choice)] = item.items()
+        choices = choice if isinstance(choice, list) else [] if choice is None else [choice]
+        return all(isinstance(name, str) for name in (group, *choices))
+    return isinstance(item, str)
+
+
+@contextmanager
+def reading_recipes() -> Iterator[None]:
+    """Only for a while, since the caller may be a Hydra application itself."""
+    Plugins.instance()  # which registers Hydra's own sources
+    sources = SourcesRegistry.instance().types
+    theirs, sources["file"] = sources["file"], FileConfigSource
+    try:
+        yield
+    finally:
+        sources["file"] = theirs

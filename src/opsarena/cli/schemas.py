@@ -1,0 +1,59 @@
+"""The dataclasses that Hydra checks a config against, and the type that they give each key."""
+
+from collections.abc import Iterator
+from dataclasses import is_dataclass
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
+
+from opsarena.algos.settings import ALGORITHMS
+from opsarena.envs.adapters.settings import AdapterSettings, RemoteSettings
+from opsarena.envs.text.settings import GameSettings, PromptsSettings, TextEnvSettings
+from opsarena.evaluation.settings import EndpointBaseline
+from opsarena.parts import keys_of
+from opsarena.policies.settings import LanguageSettings, NetworkSettings
+from opsarena.settings import settings
+from opsarena.simulators.settings import SimulatorSettings
+from opsarena.training.config import SECTIONS, RunConfig
+
+
+@settings
+class TrainCommand(RunConfig):
+    trust_code: bool = False  # of the saved policies that the run reads; it is never saved
+
+
+BY_GROUP: dict[str, dict[str, type]] = {
+    "env": {
+        "simulator": SimulatorSettings,
+        "foreign": AdapterSettings,
+        "remote": RemoteSettings,
+        "prompts": PromptsSettings,
+        "game": GameSettings,
+        "text": TextEnvSettings,
+    },
+    "model": {"network": NetworkSettings, "language": LanguageSettings},
+    "algo": dict(ALGORITHMS),
+}
+SCHEMAS: dict[str, type] = {name: kind for kinds in BY_GROUP.values() for name, kind in kinds.items()} | SECTIONS
+
+
+def type_of(key: str) -> Any:
+    """Such as `int` or `list[str]`, whether or not the key may be null. None if no schema has it."""
+    if key.startswith("eval.endpoints."):
+        key = ".".join(["eval.endpoints.NAME", *key.split(".")[3:]])
+    return str if key_types().get(key.rpartition(".")[0]) == dict[str, str] else key_types().get(key)
+
+
+@cache
+def key_types() -> dict[str, Any]:
+    sections = [("", TrainCommand), ("eval.endpoints.NAME.", EndpointBaseline)]
+    sections += [(f"{group}.", kind) for group, kinds in BY_GROUP.items() for kind in kinds.values()]
+    return dict(pair for section in sections for pair in _typed_keys(*section))
+
+
+def _typed_keys(prefix: str, schema: type) -> Iterator[tuple[str, Any]]:
+    hints = get_type_hints(schema)
+    for name in keys_of(schema):
+        options = get_args(hints[name]) if get_origin(hints[name]) in (Union, UnionType) else [hints[name]]
+        kind = next(option for option in options if option is not NoneType)
+        yield from _typed_keys(f"{prefix}{name}.", kind) if is_dataclass(kind) else [(prefix + name, kind)]  # type: ignore[arg-type]

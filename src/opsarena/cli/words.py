@@ -1,0 +1,58 @@
+"""The words of a command line, as Hydra's grammar needs them to mean what was typed.
+
+It guesses a value's type without regard to its key, so it would read the name `2025_03` as 202503, and refuse
+`total_steps=1e4`, the folder `lr=0.1` and any letter that is not ASCII.
+"""
+
+import re
+from collections.abc import Sequence
+
+from opsarena.cli.schemas import type_of
+from opsarena.settings import whole
+
+# The sections whose keys the user names, and Lightning's options, which its users write with a `+`.
+OPEN_SECTIONS = (
+    "env.kwargs.",
+    "env.scenario.",
+    "env.text.",
+    "env.choices.",
+    "env.fixed.",
+    "env.columns.",
+    "eval.endpoints.",
+    "algo.cost_limits.",
+    "eval.baselines.",
+    "callbacks.",
+    "trainer.",
+)
+PATHS = ("run", "resume", "vec_normalize", "hydra.sweep.dir")  # keys of the commands, which no schema has
+
+# A value with quotes, an escape, an interpolation or a sweep's function is written in that grammar already.
+_IN_HYDRAS_GRAMMAR = re.compile(r"""(^|[,\[{:])\s*['"]|\\|\$\{|^(choice|glob|sort|shuffle|tag|str)\(""")
+_SAFE_TEXT = re.compile(r"(?!(true|false|inf|nan)$)[a-z_/][\w./:-]*|\?\?\?", re.ASCII | re.IGNORECASE)
+_ITEM = re.compile(r"[^\[\]{}(),]+")
+
+
+def for_hydra(arguments: Sequence[str]) -> list[str]:
+    """Keys that the user names, such as a cost or a baseline, may be set with or without Hydra's `+`."""
+    words = [f"++{word.lstrip('+')}" if word.lstrip("+").startswith(OPEN_SECTIONS) else word for word in arguments]
+    parts = (word.partition("=") for word in words)
+    return [key + equals + (value and _as_typed(key.lstrip("+"), value)) for key, equals, value in parts]
+
+
+def _as_typed(key: str, value: str) -> str:
+    kind = (list[str] if value.startswith("[") else str) if key in PATHS else type_of(key)
+    if key.startswith("-") or _IN_HYDRAS_GRAMMAR.search(value):
+        return value
+    if kind is str:
+        return ",".join(map(_quoted, value.split(",")))
+    if kind == list[str]:
+        return re.sub(r"[^\[\],]+", lambda item: _quoted(item[0]), value)
+    if kind in (int, list[int]):
+        return _ITEM.sub(lambda item: whole(item[0].strip()), value)
+    return value if "{" in value else _ITEM.sub(lambda item: item[0] if item[0].isascii() else _quoted(item[0]), value)
+
+
+def _quoted(text: str) -> str:
+    if not (text := text.strip()) or _SAFE_TEXT.fullmatch(text):
+        return text
+    return "'{}'".format(text.replace("'", r"\'"))
