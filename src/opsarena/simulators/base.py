@@ -31,6 +31,13 @@ def state_dtype(task: type[Task], fields: list[tuple[Any, ...]]) -> np.dtype:
     return np.dtype(common + fields, align=True)
 
 
+def extended_dtype(dtype: np.dtype, task: type[Task], fields: list[tuple[Any, ...]]) -> np.dtype:
+    """A state that the kernels of `dtype` can play, with a subclass of its task, and `fields` added or replaced."""
+    replaced = ["task", *(name for name, *_ in fields)]
+    kept = [(name, dtype[name]) for name in dtype.names or () if name not in replaced]
+    return np.dtype([("task", task.dtype()), *kept, *fields], align=True)
+
+
 class Simulator(BatchEnv, Generic[TaskT]):
     """A subclass names its `tasks`, `dtype` and `spaces`, and hands the batch's `states` to three kernels."""
 

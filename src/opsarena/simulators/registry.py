@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 SINGLE_AGENT = ("cloud", "gov", "civic", "delegation")
 SIMULATORS = (*SINGLE_AGENT, "sensors")
 TARGETS = {name: f"opsarena.simulators.{name}.{name.capitalize()}" for name in SIMULATORS}
+RECORDED = {name: f"opsarena.simulators.{name}.recorded.Recorded{name.capitalize()}" for name in ("cloud", "gov")}
 
 
 def simulator_class(name: str) -> type[Simulator]:

@@ -1,18 +1,23 @@
 """The `env` section of a config, for a simulator."""
 
-from dataclasses import field, replace
+import json
+from dataclasses import asdict, field, fields, replace
+from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from opsarena.envs.settings import EnvSettings
 from opsarena.files import anchored, read_yaml
 from opsarena.parts import Named, located
 from opsarena.settings import Count, Share, settings
-from opsarena.simulators.registry import TARGETS
+from opsarena.simulators.recorded.settings import RecordSettings
+from opsarena.simulators.registry import RECORDED, TARGETS
 
 if TYPE_CHECKING:
     from opsarena.envs.spaces import Spaces
     from opsarena.simulators.base import Simulator
-    from opsarena.types import Floats, TextView
+    from opsarena.simulators.recorded.base import Recorded
+    from opsarena.types import Floats, Ints, TextView
 
 
 @settings
@@ -28,7 +33,7 @@ class CurriculumSettings:
 
 
 @settings
-class SimulatorSettings(EnvSettings):
+class SimulatorSettings(RecordSettings, EnvSettings):
     built_in: ClassVar = TARGETS
     kind: ClassVar = "simulator"
 
@@ -41,16 +46,21 @@ class SimulatorSettings(EnvSettings):
 
     def __post_init__(self) -> None:
         self.name = self.named(self.name)
+        for key, name in {"traces": "cloud", "inventory": "cloud", "cases": "gov"}.items():
+            if getattr(self, key) is not None and self.name != name:
+                raise ValueError(f"env.{key} is for env={name}")
+        if "" in (self.traces, self.cases) or (self.inventory and not self.traces):
+            raise ValueError("give the data's path, as env.traces=FOLDER or env.cases=FILE")
 
     @property
     def simulator(self) -> "type[Simulator]":
         from opsarena.simulators.base import Simulator
 
-        return located("env", self._target_, Simulator)
+        return located("env", RECORDED[str(self.name)] if self.records else self._target_, Simulator)
 
     @property
     def label(self) -> str:
-        return f"{self.name} {self.task}"
+        return f"{self.name} {Path(self.records).name if self.records else self.task}"
 
     @property
     def at_once(self) -> int:
@@ -60,25 +70,52 @@ class SimulatorSettings(EnvSettings):
         return False
 
     def make(self, size: int) -> "Simulator":
+        if self.records:
+            return self._recorded().batch(size)
         return self.constructor("env", self.simulator)(self.task, size, self.scenario)
 
     def make_arrays(self, size: int) -> "Simulator":
         return self.make(size)
 
     def text_view(self, spaces: "Spaces") -> "TextView":
-        return self.make(1).text_view()
+        unrecorded = replace(self, traces=None, inventory=None, scenario={}) if self.traces else self  # it is the same
+        return unrecorded.make(1).text_view()
 
     def noop(self, spaces: "Spaces") -> "Floats | None":
         return self.simulator.noop
+
+    def held_out_seeds(self, stream: range, seed: int, count: int) -> "Ints":
+        return (self._recorded().windows if self.records else super()).held_out_seeds(stream, seed, count)
+
+    def blocks(self, seeds: "Ints") -> "dict[str, Floats]":
+        return {"block": self._recorded().windows.blocks(seeds).astype(float)} if self.records else {}
 
     def self_contained(self) -> Self:
         scenario = (read_yaml(self.scenario_file) if self.scenario_file else {}) | self.scenario
         for name in next(iter(self.simulator.tasks.values())).paths:
             if isinstance(scenario.get(name), str):
                 scenario[name] = anchored(scenario[name])
-        return replace(self, task=self.task or self.simulator.middle_task(), scenario=scenario, scenario_file=None)
+        own = replace(self, task=self.task or self.simulator.middle_task(), scenario=scenario, scenario_file=None)
+        if not self.records:
+            return own
+        paths = {key: anchored(path) for key in ("traces", "inventory", "cases") if (path := getattr(self, key))}
+        return replace(own, fingerprint=self.checked_fingerprint(), **paths)  # type: ignore[arg-type]
 
     def outside_code(self) -> Named:
         yield from super().outside_code()
         if self.parser:
             yield ("parser",), self.parser
+
+    def _recorded(self) -> "Recorded":
+        reading = {each.name: asdict(self)[each.name] for each in fields(RecordSettings)}
+        reading["fingerprint"] = self.fingerprint or self.checked_fingerprint()
+        return _read_once(self.simulator, json.dumps([reading, self.scenario], default=str))
+
+
+@lru_cache(maxsize=2)
+def _read_once(simulator: Any, arguments: str) -> "Recorded":
+    """Training, validation and the test share one reading of the records, and one tuning of the heuristic."""
+    reading, scenario = json.loads(arguments)
+    records = RecordSettings(**reading)
+    records.checked_fingerprint()
+    return simulator(records, scenario)

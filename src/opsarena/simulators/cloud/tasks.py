@@ -55,6 +55,20 @@ class CloudTask(Task):
         return self
 
 
+class RecordedCloudTask(CloudTask):
+    """What a fleet's traces cannot tell. An episode has up to `resources` of the fleet, for `steps` steps."""
+
+    steps: int = Field(default=24, ge=1, le=120)
+    resources: int = Field(default=8, ge=1, le=SLOTS)
+    step_minutes: int = Field(default=60, ge=1, le=10_080)
+    lookback: int = Field(default=168, ge=1, le=10_000)  # the steps that a resource's typical load is taken over
+    overload_above: float = Field(default=0.9, ge=0.01, le=1)  # the fraction of its CPU
+    price: Positive = 0.1  # of a resource for an hour, where no inventory gives any
+    load_spread: float = Field(default=3.0, ge=1, le=100)  # in training, loads are up to this many times more or less
+    outage_cost: NonNegative = 20.0
+    resize_downtime: NonNegative = 0.02
+
+
 TASKS = {
     "easy": CloudTask(steps=15, resources=4),
     "medium": CloudTask(steps=30, resources=8, launches=1, strained_share=0.06, trend=0.015, spike_chance=0.08),

@@ -18,8 +18,10 @@ from opsarena.simulators.gov.state import (
     FEW,
     MANY,
     MOVE,
+    OLDEST_FIRST,
     REQUEST,
     SHARED,
+    URGENT_FIRST,
     VERBS,
     Overview,
     Seen,
@@ -52,6 +54,23 @@ HABITS = {
     "mixed_urgency_medium": Habits(BALANCED, 12, 2.0, 1.0, 0.0, 12, 4.0, 5.0, 2.0, 3.0, 1.0, -0.25, 10),
     "cross_department_hard": Habits(BALANCED, 12, 4.0, 2.0, 1.0, 15, 4.0, 0.0, 0.0, 2.5, 1.0, -0.25, 0),
 }
+# Where tuning looks, and where it begins.
+GRID = {
+    "order": [URGENT_FIRST, OLDEST_FIRST, BALANCED, CLEARANCE],
+    "clear_days": [0, 3, 5, 8, 12, 18],
+    "batch": [2.0, 3.0, 4.0, 5.0, 6.0, 8.0, 12.0],
+    "risk_weight": [0.0, 1.0, 2.0, 4.0, 8.0],
+    "spare_weight": [0.0, 1.0, 2.0, 4.0],
+    "rescue_stages": [3, 6, 9, 12, 15, 18, 22],
+    "pace": [1.0, 2.0, 4.0, 6.0, 9.0, 12.0],
+    "lookahead": [0.0, 2.0, 5.0, 10.0, 20.0, 40.0],
+    "alarm": [0.0, 2.0, 5.0],
+    "move_above": [1.5, 2.0, 2.5, 3.0, 4.0, 6.0],
+    "haste": [-0.5, 0.0, 0.5, 1.0, 2.0, 3.0],
+    "fairness": [-0.5, -0.25, 0.0, 0.25, 0.5, 1.0],
+    "settle_days": [0, 3, 6, 10, 15],
+}
+START = Habits(BALANCED, 12, 4.0, 2.0, 1.0, 15, 4.0, 5.0, 0.0, 2.5, 0.5, 0.0, 3)
 PREFERENCES = {
     "district_backlog_easy": ("clearance", "balanced", "escalate", "request"),
     "mixed_urgency_medium": ("assign", "balanced", "request", "clearance", "escalate 4", "move 4"),

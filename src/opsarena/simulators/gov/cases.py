@@ -23,7 +23,6 @@ from opsarena.simulators.gov.state import (
     TIGHTENING,
     URGENT_FIRST,
 )
-from opsarena.simulators.gov.tasks import MOST_CASES
 from opsarena.simulators.streams import chance, integer, uniform
 
 LAST_RANK = RANKS - 1
@@ -57,7 +56,7 @@ def admit(office: Record, index: int, stage: int, slack_used: float) -> None:
     office.arrived += 1
     office.urgent_arrived += urgent
     office.incomplete_arrived += incomplete
-    if office.open == MOST_CASES:
+    if office.open == len(office.cases):
         office.turned_away += 1
         office.breaches += 1
         office.urgent_breaches += urgent

@@ -140,6 +140,30 @@ class GovTask(Task):
             service.write(slot)
 
 
+class RecordedGovTask(GovTask):
+    """What an office's log cannot tell. An episode is `days` days of it."""
+
+    days: int = Field(default=30, ge=1, le=365)
+    officers: int = Field(default=1, ge=1, le=100_000)  # unless it is given, as many as `load` calls for
+    load: float = Field(default=1.0, ge=0.1, le=3)
+    groups: int = Field(default=0, ge=0, le=10_000)  # the parts that it is played in; 0 is as few as will do
+    escalations: int = Field(default=5, ge=0, le=1000)  # for each group
+    services: tuple[Service, ...] = SERVICES[:1]  # the log's take their place
+    backlog: int = 0
+
+    # For all services alike.
+    sla_days: Days = 30  # of a case with no deadline
+    missing_chance: Share = 0.3
+    field_chance: Share = 0.4
+    field_days: Days = 3
+
+    waiting_cost: NonNegative = 0.1
+    breach_cost: NonNegative = 10.0
+    unfairness_cost: NonNegative = 0.0
+    idle_cost: NonNegative = 0.0
+    sla_weight: Share = 1.0  # never read: there is no score
+
+
 GRADER_PARTS = ("completion", "sla", "idle", "documents", "urgent", "fairness", "escalation")
 
 TASKS = {

@@ -1,0 +1,206 @@
+"""Cloud Arena on a user's own fleet: `env.traces`."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from opsarena.envs.batch import Player
+from opsarena.errors import UsageError
+from opsarena.simulators.cloud import Cloud
+from opsarena.simulators.cloud import recorded_kernel as kernel
+from opsarena.simulators.cloud.baselines import Thresholds, triage
+from opsarena.simulators.cloud.history import WARM_UP, history_of
+from opsarena.simulators.cloud.kernel import CRITICAL_WEIGHT, OVERLOAD_DOWNTIME
+from opsarena.simulators.cloud.state import DELETE, LARGEST, STOP, VERBS
+from opsarena.simulators.cloud.tasks import RecordedCloudTask
+from opsarena.simulators.cloud.traces import read_traces
+from opsarena.simulators.recorded.base import Account, Recorded, counted, listed, with_scenario
+from opsarena.simulators.recorded.settings import RecordSettings
+from opsarena.simulators.recorded.windows import PERIODS, Windows, cut, window_length
+from opsarena.types import Bools, Floats, Ints, Observation, Scene
+
+PARAMETERS = (
+    *("steps", "resources", "step_minutes", "lookback", "overload_above", "price", "load_spread"),
+    *("outage_cost", "change_cost", "resize_downtime"),
+)
+# Where the validation period has no preference, tuning keeps these: halve what would still fit, double what does not.
+START = Thresholds(0.0, 1.0, 0.45, 1.0, 10.0, 0.0, 0.0, 0.8)
+GRID = {
+    "downsize_below": [0.2, 0.3, 0.35, 0.4, 0.45, 0.5, 0.55, 0.6],
+    "upsize_above": [0.8, 0.9, 0.95, 1.0, 1.05, 1.1, 1.25, 2.0],
+    "overload_worth": [1.0, 2.0, 5.0, 10.0, 20.0],
+    "spike_weight": [0.0, 0.5, 1.0],
+    "lookahead": [0.0, 2.0, 5.0, 10.0],
+    "least_gain": [0.0, 0.4, 0.8, 1.6, 3.2],
+}
+
+
+class Change(NamedTuple):
+    """A row of a plan."""
+
+    resource: str
+    change: str
+    factor: float  # of its capacity and its price
+    size: str  # as the inventory has it
+    new_size: str  # where that is a number
+    saving_per_day: float
+    typical_peak_cpu: float  # in percent, before the change
+    last_reading: str
+
+
+class RecordedCloud(Recorded, Cloud):
+    plan_columns = Change._fields
+    dtype = kernel.RECORDED_FLEET
+    units = ("bill", "hours_overloaded", "resizes")
+
+    def __init__(self, settings: RecordSettings, scenario: Mapping[str, Any]) -> None:
+        task, source = with_scenario(RecordedCloudTask(), scenario, PARAMETERS), str(settings.traces)
+        self.account = Account()
+        readings, inventory = read_traces(settings, self.account)
+        self.history = history = history_of(readings, task.step_minutes, task.lookback, source, self.account)
+        edges = cut(history.span, settings.split)
+        steps = window_length(edges, task.steps, "steps" in scenario, source, f"steps of {task.step_minutes} minutes")
+
+        # A window can follow one of these cells.
+        cells = history.cells
+        self.playable = (cells["age"] >= WARM_UP - 1) & (cells["steps_left"] >= steps)
+        pools = [
+            np.flatnonzero(self.playable & (cells["step"] + 1 >= first) & (cells["step"] + steps < end))
+            for first, end in pairwise(edges)
+        ]
+        for period, pool in zip(PERIODS, pools, strict=True):
+            if not len(pool):
+                raise UsageError(f"{source} has too little data: no resource fills a window of the {period} period.")
+        members = [np.unique(cells["resource"][pool]) for pool in pools]
+        self.pool, self.groups = pools[0], [_in_groups(each, task.resources) for each in members]
+        self.keys = cells["resource"].astype(np.int64) * history.span + cells["step"]  # rising, for finding a cell
+        super().__init__(task.changed({"steps": steps}), Windows(edges, steps, list(map(len, self.groups))))
+
+        self.hours = task.step_minutes / 60
+        self.window = f"{steps * self.hours:g} hours"
+        self.inventory = self._filled_in(inventory)
+        self.unit_price = float(self.inventory["price"].iloc[members[0]].mean())  # what the simulator calls 1
+        self.machines = np.zeros(len(history.names), dtype=kernel.MACHINE)
+        self.machines["size"] = 1 + np.log2(self.inventory["cpus"].fillna(np.inf)).clip(0, LARGEST - 2)
+        self.machines["price"] = self.inventory["price"] / self.unit_price
+        self.machines["critical"] = self.inventory["critical"]
+        self._tell(members[-1], settings.time_zone)
+        self.tune(START, GRID)
+
+    def reset_states(self, rows: Ints, seeds: Ints) -> None:
+        periods, starts, groups = self.windows.locate(seeds)
+        kernel.draw(self.states, rows[periods == 0], self.pool, self.history.cells, self.machines)
+        for period in np.unique(periods[periods > 0]):
+            own = periods == period
+            keys = self.groups[period][groups[own]] * self.history.span + starts[own, None] - 1
+            places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+            places[(self.keys[places] != keys) | ~self.playable[places]] = kernel.ABSENT
+            kernel.replay(self.states, rows[own], places, 1, self.history.cells, self.machines)
+
+    def step_states(self, actions: Floats, rewards: Floats, costs: Floats) -> None:
+        kernel.step(self.states, actions, rewards, self.history.cells, self.history.readings)
+
+    def observe_states(self, features: Floats, mask: Bools, active: Bools) -> None:
+        super().observe_states(features, mask, active)
+        for verb in (STOP, DELETE):
+            mask[..., 1 + verb :: len(VERBS)] = False
+
+    def grade(self, rows: Ints) -> dict[str, Floats]:
+        fleets = self.fork(rows).states
+        return {
+            "bill": (fleets["untouched_bill"] - fleets["saved"]) * self.unit_price * self.hours,
+            "hours_overloaded": fleets["overloaded"] * self.hours,
+            "resizes": fleets["changes"],
+        }
+
+    def follow(self, parameters: Thresholds, observation: Observation) -> Floats:
+        return triage(observation.features, observation.mask, parameters)
+
+    def scene(self, row: int) -> Scene:
+        scene = super().scene(row)
+        for shown, place in zip(scene["resources"], self.states["cells"][row], strict=False):
+            shown["name"] += f" ({self.history.names[self.history.cells['resource'][place]]})"
+        return scene
+
+    def plan(self, player: Player) -> list[Change]:
+        """Where an episode leaves each resource, if its load stays as it was last seen."""
+        cells, places = self.history.cells, _in_groups(self.history.current, self.task.resources)
+        env, rows = self.batch(len(places)), np.arange(len(places))
+        env.reset(rows)
+        env.states["launched"] = 0
+        kernel.replay(env.states, rows, places, 0, cells, self.machines)
+        env.play_out(player(env, np.random.default_rng(0)))
+        there = places != kernel.ABSENT
+        sizes = env.states["resources"]["size"][:, : places.shape[1]][there]
+        changes = [self._change(cell, size) for cell, size in zip(cells[places[there]], sizes, strict=True)]
+        return sorted(filter(None, changes), key=lambda change: -change.saving_per_day)
+
+    def _change(self, cell: np.void, size: int) -> Change | None:
+        resource = cell["resource"]
+        if (factor := 2.0 ** int(size - self.machines["size"][resource])) == 1:
+            return None
+        now = self.inventory.iloc[resource]
+        return Change(
+            resource=self.history.names[resource],
+            change="downsize" if factor < 1 else "upsize",
+            factor=factor,
+            size=now["size"],
+            new_size="" if np.isnan(now["cpus"]) else f"{now['cpus'] * factor:g}",
+            saving_per_day=round(float(24 * now["price"] * (1 - factor)), 4),
+            typical_peak_cpu=round(100 * float(cell["typical"]), 1),
+            last_reading=f"{self.history.last_read[resource]:%Y-%m-%d %H:%M} UTC",
+        )
+
+    def _filled_in(self, inventory: pd.DataFrame) -> pd.DataFrame:
+        table = inventory.reindex(index=self.history.names, columns=["size", "price", "critical"])
+        unpriced = table["price"].isna()
+        price = self.task.price if unpriced.all() else inventory["price"].median()
+        if unpriced.all():
+            self.account.assumed.append(f"Every resource costs {price:g} an hour. An inventory can give the prices.")
+        elif unpriced.any():
+            self.account.assumed.append(f"The median price, {price:g} an hour, for {listed(table.index[unpriced])}.")
+        cpus = pd.to_numeric(table["size"], errors="coerce").astype(float)
+        return table.assign(
+            size=table["size"].astype("str").fillna(""),
+            cpus=cpus.where(np.isfinite(cpus) & (cpus > 0)),
+            price=table["price"].fillna(price),
+            critical=table["critical"].eq(True),
+        )
+
+    def _tell(self, tested: Ints, zone: str) -> None:
+        task, history, length = self.task, self.history, pd.Timedelta(hours=self.hours)
+        if (opening := history.opening) is None:
+            self.tell_periods(lambda step: f"hour {step * self.hours:g}")
+        else:
+            self.tell_periods(lambda step: f"{(opening + step * length).tz_convert(zone):%Y-%m-%d %H:%M %Z}")
+        outage = task.outage_cost * self.unit_price
+        resize = (task.change_cost * self.unit_price + task.resize_downtime * outage) * self.hours
+        self.account.assumed += [
+            "Prices are for an hour. A resource can be halved twice, though not below one CPU, or doubled once. "
+            "Its price and its capacity change alike, and its work does not.",
+            f"A resource is overloaded above {task.overload_above:.0%} of its CPU. That costs "
+            f"{OVERLOAD_DOWNTIME * outage:.3g} an hour, or {CRITICAL_WEIGHT:g} times as much if it is critical, and a "
+            f"resize costs {resize:.3g}. The return is the saving less these costs.",
+            f"The fleet is played in {counted(len(self.groups[-1]), 'group')} of up to {task.resources}. Each may "
+            f"make one change every {task.step_minutes} minutes, and begins each window at the recorded sizes.",
+        ]
+        self.account.left_out.append(
+            "Memory, disks, networks and security, which CPU readings do not show. So nothing is stopped or deleted."
+        )
+        included = {
+            "From the backtest, for want of a whole window in the test period": tested,
+            "From the plan, since their readings have stopped": history.cells["resource"][history.current],
+        }
+        for why, kept in included.items():
+            if len(resources := np.setdiff1d(range(len(history.names)), kept)):
+                self.account.left_out.append(f"{why}: {listed(history.names[each] for each in resources)}.")
+
+
+def _in_groups(values: Ints, size: int) -> Ints:
+    """As [groups, size], dealt out so that the groups are as even as they can be."""
+    groups = -(-len(values) // size)
+    padded = np.pad(values.astype(np.int64), (0, groups * size - len(values)), constant_values=kernel.ABSENT)
+    return np.ascontiguousarray(padded.reshape(size, groups).T)

@@ -1,0 +1,115 @@
+"""The base of a simulator that replays a user's records."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from opsarena.envs.batch import Player
+from opsarena.envs.seeds import VALIDATION
+from opsarena.errors import unknown
+from opsarena.simulators.base import Simulator
+from opsarena.simulators.recorded.windows import PERIODS, Windows
+from opsarena.simulators.task import Task
+from opsarena.simulators.tuning import coordinate_search
+from opsarena.types import Floats, Ints, Observation, Rule
+
+TaskT = TypeVar("TaskT", bound=Task)
+
+TUNING_EPISODES = 200
+MOST_LISTED = 10
+
+
+@dataclass
+class Account:
+    """What a report owes the owner of the data, in sentences."""
+
+    read: list[str] = field(default_factory=list)
+    assumed: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+
+
+class Recorded(Simulator[Any]):
+    """A subclass reads its records as it is built, and then tunes its heuristic. Batches are forks of it."""
+
+    units: ClassVar[tuple[str, ...]]  # a backtest's columns: grades in the user's terms, which add up over the groups
+    plan_columns: ClassVar[tuple[str, ...]] = ()
+    planner: ClassVar[Any] = None  # its forks would see the recorded future
+
+    account: Account
+    windows: Windows
+    window: str  # its length, in words
+    parameters: Any  # the heuristic's
+
+    def __init__(self, task: Task, windows: Windows) -> None:
+        self.task_name, self.task, self.windows = "recorded", task, windows
+        self.size, self.states, self._records = 1, np.zeros(1, dtype=self.dtype), {}
+
+    @abstractmethod
+    def follow(self, parameters: Any, observation: Observation) -> Floats:
+        """The heuristic's actions, had it these `parameters`."""
+
+    def heuristic(self, observation: Observation) -> Floats:
+        return self.follow(self.parameters, observation)
+
+    def baselines(self) -> dict[str, Player]:
+        return {"heuristic": super().baselines()["heuristic"]}
+
+    def curriculum(self) -> Any:
+        return None
+
+    def as_recorded(self, starts: Ints) -> dict[str, float] | None:
+        """The units' means over the windows that begin at `starts`, as the records themselves have them."""
+        return None
+
+    def plan(self, player: Player) -> Sequence[tuple[Any, ...]]:
+        """The changes that `player` would make at the end of the records, if there are `plan_columns`."""
+        raise NotImplementedError
+
+    def batch(self, size: int) -> Any:
+        return self.fork(np.zeros(size, dtype=int))
+
+    def play_out(self, rule: Rule) -> float:
+        """Finish every episode, and return the sum of their rewards."""
+        total = 0.0
+        while (observation := self.observe()).active.any():
+            total += float(self.step(rule(observation)).reward_parts.sum(dtype=np.float64))
+        return total
+
+    def tune(self, start: Any, grid: Mapping[str, Sequence[Any]]) -> None:
+        """Give the heuristic the parameters with the best return in the validation period."""
+        seeds = self.windows.held_out_seeds(VALIDATION, 0, TUNING_EPISODES)
+        env = self.batch(len(seeds))
+
+        def mean_return(parameters: Any) -> float:
+            env.reset(seeds)
+            return env.play_out(lambda observation: env.follow(parameters, observation)) / len(seeds)
+
+        self.parameters, _ = coordinate_search(mean_return, start, grid)
+        tuned = ", ".join(f"{name} {getattr(self.parameters, name):g}" for name in grid)
+        self.account.assumed.append(f"The heuristic was tuned on the validation period, to: {tuned}.")
+
+    def tell_periods(self, date_of: Callable[[int], str]) -> None:
+        spans = zip(PERIODS, pairwise(self.windows.edges), strict=True)
+        periods = "; ".join(f"{period} from {date_of(first)} to {date_of(end - 1)}" for period, (first, end) in spans)
+        self.account.read.append(f"Split by time: {periods}.")
+
+
+def with_scenario(task: TaskT, scenario: Mapping[str, Any], allowed: Sequence[str]) -> TaskT:
+    """A parameter that the records stand in for is refused, and not ignored."""
+    for name in scenario:
+        if name not in allowed:
+            raise unknown("scenario parameter for recorded data", str(name), allowed)
+    return task.changed(scenario)
+
+
+def listed(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:MOST_LISTED]) + f" and {len(names) - MOST_LISTED:,} more" * (len(names) > MOST_LISTED)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (int(count) != 1)}"
