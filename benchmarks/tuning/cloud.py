@@ -2,10 +2,11 @@
 
 from itertools import permutations
 
-from benchmarks.tuning import coordinate_search, mean_score
+from benchmarks.tuning import mean_score
 from opsarena.simulators.cloud import Cloud
 from opsarena.simulators.cloud.baselines import Thresholds, by_preference, triage
 from opsarena.simulators.cloud.state import VERBS
+from opsarena.simulators.tuning import coordinate_search
 
 GRID = {
     "lookahead": [0.0, 2.0, 5.0, 10.0],

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from benchmarks.tuning import coordinate_search, mean_score
+from benchmarks.tuning import mean_score
 from opsarena.simulators.delegation import Delegation
 from opsarena.simulators.delegation.baselines import Habits, Preference, by_preference, move_of, remembering, route
 from opsarena.simulators.delegation.state import (
@@ -17,6 +17,7 @@ from opsarena.simulators.delegation.state import (
     PARALLEL,
     VERB_COUNT,
 )
+from opsarena.simulators.tuning import coordinate_search
 
 GRID = {
     "doubt_below": [-9.0, 0.0, 0.3, 0.6, 0.9, 1.2, 1.6, 9.0],

@@ -6,29 +6,14 @@ print what each costs on the test episodes.
 
 from functools import cache
 
-from benchmarks.tuning import coordinate_search, mean_score
+from benchmarks.tuning import mean_score
 from opsarena.envs.seeds import TEST, VALIDATION, held_out_seeds
 from opsarena.evaluation.episodes import play
 from opsarena.simulators.gov import Gov
-from opsarena.simulators.gov.baselines import Habits, by_preference, manage
-from opsarena.simulators.gov.state import BALANCED, CLEARANCE, OLDEST_FIRST, SHARED, URGENT_FIRST, VERBS
+from opsarena.simulators.gov.baselines import GRID, START, by_preference, manage
+from opsarena.simulators.gov.state import SHARED, VERBS
+from opsarena.simulators.tuning import coordinate_search
 
-GRID = {
-    "order": [URGENT_FIRST, OLDEST_FIRST, BALANCED, CLEARANCE],
-    "clear_days": [0, 3, 5, 8, 12, 18],
-    "batch": [2.0, 3.0, 4.0, 5.0, 6.0, 8.0, 12.0],
-    "risk_weight": [0.0, 1.0, 2.0, 4.0, 8.0],
-    "spare_weight": [0.0, 1.0, 2.0, 4.0],
-    "rescue_stages": [3, 6, 9, 12, 15, 18, 22],
-    "pace": [1.0, 2.0, 4.0, 6.0, 9.0, 12.0],
-    "lookahead": [0.0, 2.0, 5.0, 10.0, 20.0, 40.0],
-    "alarm": [0.0, 2.0, 5.0],
-    "move_above": [1.5, 2.0, 2.5, 3.0, 4.0, 6.0],
-    "haste": [-0.5, 0.0, 0.5, 1.0, 2.0, 3.0],
-    "fairness": [-0.5, -0.25, 0.0, 0.25, 0.5, 1.0],
-    "settle_days": [0, 3, 6, 10, 15],
-}
-START = Habits(BALANCED, 12, 4.0, 2.0, 1.0, 15, 4.0, 5.0, 0.0, 2.5, 0.5, 0.0, 3)
 EPISODES = 300
 MARGIN = 0.01  # kept inside each limit, so that it holds on other episodes too
 OVERRUN_PENALTY = 10_000  # in return, for each unit of cost beyond that

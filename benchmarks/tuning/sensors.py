@@ -2,11 +2,12 @@
 
 from itertools import product
 
-from benchmarks.tuning import coordinate_search, mean_score
+from benchmarks.tuning import mean_score
 from opsarena.simulators.sensors import Sensors
 from opsarena.simulators.sensors.baselines import Doctrine, by_posting, share_out
 from opsarena.simulators.sensors.state import COMMAND, OWNERS
 from opsarena.simulators.sensors.tasks import TARGET_SLOTS
+from opsarena.simulators.tuning import coordinate_search
 
 GRID = {
     "horizon": [2.0, 3.0, 4.0, 5.0, 6.0, 8.0, 12.0],

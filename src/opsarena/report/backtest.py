@@ -38,7 +38,7 @@ def run_backtest(
         env.windows.locate(evaluator.seeds).start, return_index=True, return_inverse=True
     )
     columns = {"return": "return"} | {grade: f"metrics/{grade}" for grade in env.units}
-    totals = {  # over the groups, in each window
+    totals: dict[str, Any] = {  # over the groups, in each window
         name: {grade: np.bincount(window, played[name][column]) for grade, column in columns.items()}
         for name in ROWS
         if name in played

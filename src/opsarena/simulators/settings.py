@@ -85,7 +85,9 @@ class SimulatorSettings(RecordSettings, EnvSettings):
         return self.simulator.noop
 
     def held_out_seeds(self, stream: range, seed: int, count: int) -> "Ints":
-        return (self._recorded().windows if self.records else super()).held_out_seeds(stream, seed, count)
+        if self.records:
+            return self._recorded().windows.held_out_seeds(stream, seed, count)
+        return super().held_out_seeds(stream, seed, count)
 
     def blocks(self, seeds: "Ints") -> "dict[str, Floats]":
         return {"block": self._recorded().windows.blocks(seeds).astype(float)} if self.records else {}

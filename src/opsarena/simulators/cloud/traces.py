@@ -54,29 +54,31 @@ def read_traces(settings: RecordSettings, account: Account) -> Traces:
 
 
 def _read_readings(paths: list[Path], settings: RecordSettings, account: Account) -> pd.DataFrame:
-    tables, headers, unread = [], {}, {}
+    tables, headers, unread = [], set(), set()
     for path in paths:
         sheet = read_sheet(path, READINGS, settings.headers, spare="cpu")
         tables.append(_readings_in(sheet, settings))
-        headers |= dict.fromkeys(f"{header!r} as the {role}" for role, header in sheet.headers.items())
-        unread |= dict.fromkeys(map(repr, sheet.unread))
+        headers |= set(sheet.roles)
+        unread |= set(map(repr, sheet.unread))
     rows = pd.concat(tables, keys=range(len(paths)), names=["file", "line"])
     filled = rows.dropna()
     readings = filled.drop_duplicates()
     _require_one_at_a_time(readings, paths, settings.time_zone)
-    if settings.full_cpu is None and not readings["cpu"].max() > 1:
+    if readings.empty:
+        raise UsageError(f"{settings.traces} has no readings: every cell of CPU use is empty.")
+    if settings.full_cpu is None and readings["cpu"].max() <= 1:
         raise UsageError(
             f"No reading in {settings.traces} is above 1. "
             "Set env.full_cpu=1 if they are fractions, or env.full_cpu=100 if they are percentages."
         )
     account.read.append(
         f"{counted(len(readings), 'reading')} of {counted(readings['resource'].nunique(), 'resource')}, "
-        f"from {counted(len(paths), 'file')}, with {listed(headers)}."
+        f"from {counted(len(paths), 'file')}, with {listed(sorted(headers))}."
     )
     omissions = {
         f"{counted(len(rows) - len(filled), 'row')} with no reading.": len(rows) > len(filled),
         f"{counted(len(filled) - len(readings), 'repeated row')}.": len(filled) > len(readings),
-        f"Columns of the traces: {listed(unread)}.": unread,
+        f"Columns of the traces: {listed(sorted(unread))}.": unread,
     }
     account.left_out += [sentence for sentence, applies in omissions.items() if applies]
     return readings.assign(cpu=readings["cpu"] / (settings.full_cpu or 100)).reset_index(drop=True)
@@ -135,7 +137,7 @@ def _read_inventory(path: Path, names: np.ndarray, settings: RecordSettings, acc
     traced = table["resource"].isin(names)
     if not traced.any():
         sheet.require(traced, "resource", f"has no trace, nor has any other. The traces are of {listed(names)}.")
-    columns = listed(f"{header!r} as the {role}" for role, header in sheet.headers.items())
+    columns = listed(sheet.roles)
     account.read.append(f"An inventory of {counted(traced.sum(), 'resource')} from {path.name}, with {columns}.")
     if not traced.all():
         account.left_out.append(f"In the inventory, but with no trace: {listed(table['resource'][~traced])}.")

@@ -55,7 +55,7 @@ HABITS = {
     "cross_department_hard": Habits(BALANCED, 12, 4.0, 2.0, 1.0, 15, 4.0, 0.0, 0.0, 2.5, 1.0, -0.25, 0),
 }
 # Where tuning looks, and where it begins.
-GRID = {
+GRID: dict[str, list[float]] = {
     "order": [URGENT_FIRST, OLDEST_FIRST, BALANCED, CLEARANCE],
     "clear_days": [0, 3, 5, 8, 12, 18],
     "batch": [2.0, 3.0, 4.0, 5.0, 6.0, 8.0, 12.0],

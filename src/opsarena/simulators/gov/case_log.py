@@ -134,7 +134,7 @@ def _require_enough(path: Path, arrived: pd.Series, edges: Sequence[int]) -> Non
 
 
 def _tell(sheet: Sheet, cases: int, knows_closings: bool, account: Account) -> None:
-    columns = ", ".join(f"{header!r} as '{role}'" for role, header in sheet.headers.items())
+    columns = listed(sheet.roles)
     account.read.append(
         f"{counted(cases, 'case')} in {counted(len(sheet.cells), 'row')} of {sheet.path.name}, with {columns}."
     )

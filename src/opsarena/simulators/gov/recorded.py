@@ -125,7 +125,8 @@ class RecordedGov(Recorded, Gov):
             each["staff"] = _staffed(rates, task.officers // count + (index < task.officers % count))
             own = self.log[each["first"] : each["end"]]
             for period, name in enumerate(PERIODS):
-                crowd = _most_open(own["arrived"], own["closed"][:, period], *log.edges[period : period + 2], task.days)
+                first, end = log.edges[period : period + 2]
+                crowd = _most_open(own["arrived"], own["closed"][:, period], first, end, task.days)
                 if crowd > kernel.MOST_OPEN:
                     enough = math.ceil(1.1 * count * crowd / kernel.MOST_OPEN)
                     raise UsageError(

@@ -31,6 +31,10 @@ class Sheet:
     unread: list[str]  # the other headers
     cells: pd.DataFrame  # text, with a column for each role, indexed by line number
 
+    @property
+    def roles(self) -> list[str]:
+        return [f"{header!r} ({role})" for role, header in self.headers.items()]
+
     def require(self, sound: pd.Series, role: str, cause: str) -> None:
         """Refuse the first row that is not `sound`."""
         if not sound.all():

@@ -52,9 +52,7 @@ def times(sheet: Sheet, roles: list[str], zone: str, day_first: bool | None) -> 
     found = pd.DataFrame({role: parsed.reindex(cells[role]).set_axis(cells.index) for role in cells})
     for role in cells:
         sound = found[role].between(EARLIEST, LATEST) | blank(cells[role])
-        sheet.require(
-            sound, role, f"is not a date since {EARLIEST.year}. Write it as 2024-03-31 14:05, or with +01:00."
-        )
+        sheet.require(sound, role, f"is not a date since {EARLIEST.year}, such as 2024-03-31 14:05+01:00.")
     return found
 
 
