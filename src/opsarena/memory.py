@@ -1,5 +1,8 @@
 """How much memory a device has free, and the refusal of a run that needs more."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import psutil
 import torch
 
@@ -17,3 +20,14 @@ def available(device: torch.device) -> int:
 
 def too_large(what: str, needed: float, free: float, device: torch.device, remedy: str) -> UsageError:
     return UsageError(f"{what} needs about {needed / GB:,.1f} GB, and {device} has {free / GB:,.1f} GB free. {remedy}")
+
+
+@contextmanager
+def short_of_memory(key: str) -> Iterator[None]:
+    """Name the key to lower."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UsageError(
+            f"The device ran out of memory. Lower {key} from its value in the run's config.yaml."
+        ) from error
