@@ -10,6 +10,8 @@ total_steps: 2240
 env:
   id: needle_haystack
   kwargs: {min_num_statements: 3, max_num_statements: 4}
+algo:
+  envs: 4
 model:
   max_new_tokens: 6
 eval:

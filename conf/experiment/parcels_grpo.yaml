@@ -12,6 +12,8 @@ env:
   rewards: [exact_match]
   tools: [examples.parcels:track]
   max_turns: 2
+algo:
+  envs: 4
 model:
   max_new_tokens: 36
 eval:

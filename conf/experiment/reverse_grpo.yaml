@@ -10,6 +10,8 @@ total_steps: 1120
 env:
   id: word_sequence_reversal
   kwargs: {min_words: 2, max_words: 2}
+algo:
+  envs: 4
 model:
   max_new_tokens: 8
 eval:

@@ -10,6 +10,8 @@ env:
   data: examples/data/tickets.jsonl
   rewards: [examples.tickets:closeness, last_number]
   reward_weights: [1, 0]  # the second only measures: whether the number is right, however it is put
+algo:
+  envs: 4
 model:
   max_new_tokens: 16
 eval:

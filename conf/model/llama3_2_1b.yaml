@@ -4,4 +4,3 @@ defaults:
 
 _target_: opsarena.policies.llm.policy.LanguagePolicy
 name: unsloth/Llama-3.2-1B-Instruct
-checkpointing: true

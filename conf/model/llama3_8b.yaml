@@ -3,7 +3,4 @@ defaults:
   - _self_
 
 _target_: opsarena.policies.llm.policy.LanguagePolicy
-name: unsloth/llama-3-8b-Instruct-bnb-4bit
-four_bit: true
-checkpointing: true
-pack_tokens: 1024
+name: unsloth/llama-3-8b-Instruct

@@ -159,7 +159,7 @@ def test_a_language_model_learns_to_read_its_prompt_and_to_value_it(tiny_model, 
     sampler, chances = LocalSampler(read_policy(Path("run/policy"))), []
     for request in requests:
         shown = request.turn.messages[1]["content"].removeprefix("Observation: ")
-        replies = {request.choices.text(each.choices): each for each in sampler.every_reply(request)}
+        replies = {request.choices.text(each.choices): each for each in sampler.every_reply([request])[0]}
         chances.append(np.exp(replies[f"Action: {shown}"].log_probs[0]))
     assert sampler.values(requests).mean().item() == pytest.approx(np.mean(chances), abs=0.15)
 

@@ -10,9 +10,9 @@ from transformers import AutoConfig
 from opsarena import LocalSampler
 from opsarena.cli.composing import CONF
 from opsarena.errors import UsageError
-from opsarena.policies.llm import learner, memory
+from opsarena.policies.llm import learner, sizing
 from opsarena.policies.llm.listed import Fork, forks_of
-from opsarena.policies.llm.readers import PlainReader, TreeReader
+from opsarena.policies.llm.readers import PlainReader, SequenceReader, TreeReader
 from opsarena.policies.players import as_player
 from opsarena.rollouts.rollout import collect
 from support.prompts import PROMPTS, SUMS, write_prompts
@@ -58,7 +58,11 @@ def test_the_tree_and_the_models_own_pass_agree_in_log_probabilities_and_gradien
 
 def test_the_distribution_is_that_of_decoding_token_by_token(tiny_model):
     policy, [request, *_] = policy_and_requests(tiny_model(), "algo.temperature=0.7")
-    completions, tokenizer, prompt = LocalSampler(policy).every_reply(request), policy.tokenizer, list(request.prompt)
+    completions, tokenizer, prompt = (
+        *LocalSampler(policy).every_reply([request]),
+        policy.tokenizer,
+        list(request.prompt),
+    )
     replies = [[*tokenizer.encode(request.choices.text(each.choices)), tokenizer.eos_token_id] for each in completions]
     policy.tuning.tuned(0).set_attn_implementation("eager")
     expected = []
@@ -75,7 +79,7 @@ def test_the_distribution_is_that_of_decoding_token_by_token(tiny_model):
 def test_an_architecture_that_cannot_be_packed_falls_back_with_a_warning(tiny_model, caplog, monkeypatch, architecture):
     monkeypatch.setattr(logging.getLogger("opsarena"), "propagate", True)
     policy, _ = policy_and_requests(tiny_model(architecture))
-    assert policy.reader is PlainReader
+    assert policy.reader is SequenceReader
     assert "cannot be packed" in caplog.text
 
 
@@ -146,8 +150,8 @@ def test_a_prompt_longer_than_the_context_is_an_error(tiny_model):
 def test_the_8b_preset_runs_end_to_end_really_in_4_bits(tiny_model):
     from bitsandbytes.nn import Linear4bit
 
-    words = f"model=llama3_8b model.name={tiny_model()}"
-    policy, _ = policy_and_requests(tiny_model(), "model=llama3_8b")
+    words = f"model=llama3_8b model.name={tiny_model()} model.four_bit=true model.checkpointing=true"
+    policy, _ = policy_and_requests(tiny_model(), words)
     quantised = [module for module in policy.modules() if isinstance(module, Linear4bit)]
     assert len(quantised) == 2 * 7
     assert all(layer.weight.nbytes * 2 == layer.in_features * layer.out_features for layer in quantised)
@@ -161,11 +165,11 @@ def test_the_8b_preset_runs_end_to_end_really_in_4_bits(tiny_model):
 
 
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(monkeypatch):
-    monkeypatch.setattr(memory, "available", lambda device: 7 * memory.GB)
+    monkeypatch.setattr(sizing, "available", lambda device: 7 * sizing.GB)
     AutoConfig.for_model("llama").save_pretrained("huge")  # 7B, and no weights
     message = refusal(train, "algo=grpo model.name=huge")
     assert "7.0 GB free. Use model=gemma_2b" in message
-    assert all(Path(CONF, "model", f"{preset}.yaml").exists() for preset in memory.PRESETS)
+    assert all(Path(CONF, "model", f"{preset}.yaml").exists() for preset in sizing.PRESETS)
 
 
 def test_an_unreachable_model_says_what_to_do():

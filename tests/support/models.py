@@ -6,19 +6,43 @@ from opsarena.simulators.cloud.text import CloudText
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 1024}
 LLAMA_LIKE = {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 16, "attention_dropout": 0.1}
-ARCHITECTURES = {
+EXPERTS = LLAMA_LIKE | {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+WINDOW = LLAMA_LIKE | {"sliding_window": 12}
+SLIDING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+PER_LAYER = {"vocab_size_per_layer_input": 420, "hidden_size_per_layer_input": 8}
+DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_key_head_dim": 8}
+DELTA_NET |= {"linear_num_value_heads": 4, "linear_value_head_dim": 8}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
+AS_A_TREE = {
     "llama": LLAMA_LIKE,
     "qwen2": LLAMA_LIKE,
+    "qwen3": LLAMA_LIKE,
+    "smollm3": LLAMA_LIKE | {"no_rope_layer_interval": 2},
+    "olmo2": LLAMA_LIKE,
+    "phi3": WINDOW,
     "gemma": LLAMA_LIKE,
     "gpt2": {},  # with its default dropout
-    "gemma2": LLAMA_LIKE | {"final_logit_softcapping": 0.5, "attn_logit_softcapping": 0.5, "sliding_window": 12},
-    "mistral": LLAMA_LIKE | {"sliding_window": 12},
+    "gpt_neox": {"intermediate_size": 128},
+    "gemma2": WINDOW | {"final_logit_softcapping": 0.5, "attn_logit_softcapping": 0.5},
+    "gemma3_text": SLIDING,
+    "gemma4_text": SLIDING | PER_LAYER | {"final_logit_softcapping": 0.5, "global_head_dim": 16},
+    "mistral": WINDOW,
+    "cohere2": SLIDING,  # with a scale on its logits
     "granite": LLAMA_LIKE | {"logits_scaling": 0.25},
-    "gpt_oss": LLAMA_LIKE | {"num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 12},  # with sinks
-    # These two cannot be read as a tree.
+    "gpt_oss": WINDOW | {"num_local_experts": 2, "num_experts_per_tok": 1},  # with sinks
+    "mixtral": EXPERTS | {"num_local_experts": 4},
+    "phimoe": EXPERTS | {"num_local_experts": 4},
+    "qwen3_moe": EXPERTS | {"num_experts": 4},
+}
+AS_SEQUENCES = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 12},
     "lfm2": LLAMA_LIKE | {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": LLAMA_LIKE | DELTA_NET,
+    "qwen3_next": EXPERTS | DELTA_NET | {"num_experts": 4, "shared_expert_intermediate_size": 32},
+    "granitemoehybrid": EXPERTS | MAMBA | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 32},
+    "falcon_h1": LLAMA_LIKE | MAMBA | {"mamba_d_ssm": 128, "lm_head_multiplier": 0.5},
 }
+ARCHITECTURES = AS_A_TREE | AS_SEQUENCES
 CHAT = "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}</s>\n{% endfor %}<s>assistant\n"
 
 

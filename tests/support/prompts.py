@@ -69,3 +69,8 @@ def turn(batch, row=0):
 
 def grades(batch):
     return {name: values.tolist() for name, values in batch.grade(np.arange(batch.size)).items()}
+
+
+def letters(completions, **_):
+    """Under which few groups are tied."""
+    return [sum(map(ord, str(each))) % 7 for each in completions]

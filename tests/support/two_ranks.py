@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import torch.distributed as distributed
 
-from opsarena.algos import ranks
+from opsarena import ranks
 from opsarena.policies.moments import Moments
 from opsarena.rollouts.rollout import collect
 from support.runs import algorithm_in, gradients_of, stirred_collector

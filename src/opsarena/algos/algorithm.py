@@ -1,20 +1,26 @@
 """What the reinforcement learning algorithms share: the collector, the schedules and the terms of their losses."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from opsarena.algos import ranks
+from opsarena import ranks
 from opsarena.algos.learner import Learner, Setup
-from opsarena.algos.losses import approximate_kl, clipped_policy_loss, is_clipped
+from opsarena.algos.losses import approximate_kl, clipped_policy_loss, is_clipped, truncated_weights
 from opsarena.algos.schedule import scheduled
 from opsarena.algos.settings import RLSettings
 from opsarena.envs.episode_stats import Episodes
 from opsarena.policies.base import Decisions, Scores, Terms
+from opsarena.policies.llm.samples import Samples
+from opsarena.policies.settings import LanguageSettings, SamplerSettings, VllmSettings
 from opsarena.rollouts.collector import collector_for
+from opsarena.rollouts.remote import RemoteRollouts, SamplingFailed
+from opsarena.rollouts.rollout import minibatches
 
 SettingsT = TypeVar("SettingsT", bound=RLSettings)
 BatchT = TypeVar("BatchT", bound=Any)
@@ -23,7 +29,11 @@ BatchT = TypeVar("BatchT", bound=Any)
 class Algorithm(Learner[SettingsT]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        settings, self.sampler = self.settings, setup.sampler
+        settings, self.sampling = self.settings, setup.sampler or SamplerSettings()
+        self.sampler = (
+            self.sampling.build(self.policy) if isinstance(self.policy.spec.model, LanguageSettings) else None
+        )
+        self.remote: RemoteRollouts | None = None
         self.terms = Terms(bool(settings.entropy_bonus), settings.kl_estimator if settings.kl_penalty else None)
         self.follow_schedules()
 
@@ -37,6 +47,13 @@ class Algorithm(Learner[SettingsT]):
             self.policy.keep_reference(base=self.settings.kl_reference == "base")
         shaping = self.settings.illegal_penalty, self.settings.team_spirit
         self.collector = collector_for(self.env, self.policy, self.seed, self.global_rank, *shaping, self.sampler)
+        if isinstance(self.sampling, VllmSettings):
+            folder = Path(self.trainer.default_root_dir, "serving")
+            self.remote = RemoteRollouts(self.collector, self.sampling, folder)
+
+    def close(self) -> None:
+        if self.remote:
+            self.remote.close()
 
     def follow_schedules(self) -> None:
         settings, fraction = self.settings, self.progress.fraction
@@ -48,13 +65,49 @@ class Algorithm(Learner[SettingsT]):
     def iterate(self) -> tuple[int, int, list[Episodes]]:
         self.follow_schedules()
         self.means.add(1, entropy_bonus=self.entropy_bonus)
+        if self.remote:
+            self.remote.load()
         decisions = self.play_and_learn()
         self.policy.update_statistics(decisions, ranks.total)  # only now, so that a rollout and its updates agree
-        return self.collector.take_counts()
+        return (self.remote or self.collector).take_counts()
+
+    def played(self, play: Callable[[], BatchT]) -> BatchT:
+        """What `play` collects: now or, with a lag, during the last update."""
+        return self.remote.next(play) if self.remote else play()
+
+    @torch.no_grad()
+    def corrected(self, decisions: Decisions, sampled: Tensor, whole_replies: bool) -> tuple[Tensor, Tensor]:
+        """A server's log-probabilities as the learner now has them, and the importance weights between the two.
+
+        All are [rows, 1, steps], but that there is one weight for each of `whole_replies`.
+        """
+        assert self.remote and isinstance(decisions, Samples)
+        own, settings = torch.zeros_like(sampled), self.remote.settings
+        for rows in self.microbatch_rows(decisions, Terms()):
+            log_probs = self.policy.score(decisions.take(rows), Terms()).log_probs
+            own[rows, :, : log_probs.shape[2]] = log_probs
+        log_ratios, steps = own - sampled, self.global_count(float(decisions.lengths(self.device).sum()))
+        gap = float(ranks.total(log_ratios.abs().sum())) / steps
+        if gap > settings.max_gap and not self.remote.lag:  # with a lag, the last update is in it too
+            raise SamplingFailed(settings.too_far(gap))
+        log_ratios = log_ratios.sum(dim=2, keepdim=True) if whole_replies else log_ratios
+        weights = truncated_weights(log_ratios, settings.max_weight)
+        self.means.add(1, sampler_gap=gap, sampler_lag=self.remote.lag)
+        self.means.add(
+            decisions.rows if whole_replies else steps / ranks.count(), truncated=(weights == settings.max_weight).sum()
+        )
+        return own, weights
+
+    def minibatches(self, decisions: Decisions, epoch: int) -> list[Tensor]:
+        generator = self.collector.generator
+        if self.remote:  # the collector's may be in use
+            [seed] = np.random.SeedSequence([self.seed, self.progress.iterations, epoch]).generate_state(1)
+            generator = torch.Generator().manual_seed(int(seed))
+        return minibatches(decisions, self.settings.minibatches, generator)
 
     def microbatches(self, batch: BatchT) -> Iterator[BatchT]:
-        """A minibatch in parts that each fit one backward pass. A rank's minibatch may be empty."""
-        for rows in self.policy.microbatches(batch.decisions) if batch.decisions.rows else ():
+        """A minibatch in parts that each fit one backward pass."""
+        for rows in self.microbatch_rows(batch.decisions, self.terms):
             yield batch if isinstance(rows, slice) and rows == slice(None) else batch.take(rows)
 
     def surrogate(
@@ -80,7 +133,7 @@ class Algorithm(Learner[SettingsT]):
         return self.settings.kl_penalty * kl - self.entropy_bonus * entropy
 
     def rank_state(self) -> dict[str, Any]:
-        return {"collector": self.collector.state_dict()}
+        return {"collector": (self.remote or self.collector).state_dict()}
 
     def load_rank_state(self, state: dict[str, Any]) -> None:
         self.collector.load_state_dict(state["collector"])

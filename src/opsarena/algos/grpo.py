@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from opsarena.algos import ranks
+from opsarena import ranks
 from opsarena.algos.advantages import centred
 from opsarena.algos.algorithm import Algorithm
 from opsarena.algos.settings import GRPOSettings
@@ -15,7 +15,6 @@ from opsarena.policies.base import Decisions
 from opsarena.policies.llm.samples import Samples
 from opsarena.rollouts.branches import Branching, branch_groups
 from opsarena.rollouts.groups import Groups, episode_groups
-from opsarena.rollouts.rollout import minibatches
 
 TIED = 1e-6  # a group whose returns spread less than this teaches nothing
 
@@ -23,7 +22,7 @@ TIED = 1e-6  # a group whose returns spread less than this teaches nothing
 class Batch(NamedTuple):
     decisions: Decisions
     log_probs: Tensor  # [rows, samples, steps]
-    advantages: Tensor  # [rows, samples]
+    advantages: Tensor  # [rows, samples, 1], or with importance weights one for each step
     weights: Tensor  # [rows, samples]: of each of an action's steps, in the loss
     counts: Tensor  # [rows]: the loss is a sum divided by the sum of these
 
@@ -33,7 +32,7 @@ class Batch(NamedTuple):
 
 class GRPO(Algorithm[GRPOSettings]):
     def play_and_learn(self) -> Decisions:
-        groups = self.collect()
+        groups = self.played(self.collect)
         self.learn(self.compute_advantages(groups))
         return groups.decisions
 
@@ -42,13 +41,16 @@ class GRPO(Algorithm[GRPOSettings]):
         size = None if settings.group_size == "all" else int(settings.group_size)
         if size and settings.groups == "episode":
             return episode_groups(self.collector, size, settings.gamma if settings.credit == "turn" else None)
-        one_update = settings.epochs == settings.minibatches == 1
+        one_update = settings.epochs == settings.minibatches == 1 and not self.remote
         branching = settings.rollout_steps, size, settings.horizon, settings.continuation, settings.gamma, one_update
         return branch_groups(self.collector, Branching(*branching))
 
     def compute_advantages(self, groups: Groups) -> Batch:
-        advantages = self.advantages(groups).flatten()[groups.members]
-        return Batch(groups.decisions, groups.log_probs, advantages, *self.weights(groups))
+        advantages, log_probs = self.advantages(groups).flatten()[groups.members][..., None], groups.log_probs
+        if self.remote:
+            log_probs, importance = self.corrected(groups.decisions, log_probs, self.settings.ratio == "product")
+            advantages = advantages * importance
+        return Batch(groups.decisions, log_probs, advantages, *self.weights(groups))
 
     def advantages(self, groups: Groups) -> Tensor:
         """By default one scale serves the whole batch, so that a rare disaster keeps its size."""
@@ -81,8 +83,8 @@ class GRPO(Algorithm[GRPOSettings]):
         return kept / (lengths if self.settings.average == "sequence" else longest), shares.sum(dim=1)
 
     def learn(self, batch: Batch) -> None:
-        for _ in range(self.settings.epochs):
-            for rows in minibatches(batch.decisions, self.settings.minibatches, self.collector.generator):
+        for epoch in range(self.settings.epochs):
+            for rows in self.minibatches(batch.decisions, epoch):
                 minibatch = batch.take(rows.to(self.device))
                 count = self.global_count(float(minibatch.counts.sum()))
                 for microbatch in self.microbatches(self.with_a_gradient(minibatch)):
@@ -93,18 +95,18 @@ class GRPO(Algorithm[GRPOSettings]):
         """Without the replies that would add nothing to it, such as those of a tied group. Each is costly to read."""
         if not isinstance(batch.decisions, Samples):
             return batch
-        factors = batch.weights if self.terms.entropy or self.terms.kl else batch.weights * batch.advantages
+        factors = batch.weights if self.terms.entropy or self.terms.kl else batch.weights * batch.advantages[..., 0]
         return batch.take(factors.any(dim=1).nonzero()[:, 0])
 
     def loss(self, batch: Batch) -> Tensor:
         """A sum, to be divided by that of `counts`."""
         scores, count = self.policy.score(batch.decisions, self.terms), float(batch.counts.sum())
-        log_ratios = scores.log_probs - batch.log_probs[..., : scores.log_probs.shape[2]]
-        weights = batch.weights[..., None]
+        longest, weights = scores.log_probs.shape[2], batch.weights[..., None]
+        log_ratios = scores.log_probs - batch.log_probs[..., :longest]
         if scores.present is not None:
             weights = weights * scores.present
             if self.settings.ratio != "token":
                 steps = scores.present.sum(dim=2, keepdim=True) if self.settings.ratio == "sequence" else 1
                 log_ratios = log_ratios.sum(dim=2, keepdim=True) / steps
-        policy_loss, _ = self.surrogate(log_ratios, batch.advantages[..., None], count, weights)
+        policy_loss, _ = self.surrogate(log_ratios, batch.advantages[..., :longest], count, weights)
         return policy_loss + self.regularisers(scores, count, weights)

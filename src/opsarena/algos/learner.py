@@ -4,6 +4,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import count
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -11,15 +12,16 @@ import psutil
 import torch
 from lightning import LightningModule
 from torch import Tensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from opsarena.algos import ranks
+from opsarena import ranks
 from opsarena.algos.progress import Means, Metrics, Progress
 from opsarena.algos.schedule import scheduled
 from opsarena.algos.settings import AlgoSettings
 from opsarena.envs.episode_stats import Episodes
 from opsarena.envs.text.batch import AnyBatch
-from opsarena.errors import UsageError
-from opsarena.policies.base import Policy
+from opsarena.errors import Diverged, UsageError
+from opsarena.policies.base import Decisions, Policy, Terms
 from opsarena.policies.settings import SamplerSettings
 
 SettingsT = TypeVar("SettingsT", bound=AlgoSettings)
@@ -51,7 +53,6 @@ class Learner(LightningModule, ABC, Generic[SettingsT]):
         self.automatic_optimization = False
         self.settings: SettingsT = setup.settings
         self.policy, self.env, self.progress, self.seed = setup.policy, setup.env, setup.progress, setup.seed
-        self.trainable = [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
         self.means = Means()
         self.epoch_is_over = False
         self._unlogged: Metrics = {}
@@ -64,23 +65,37 @@ class Learner(LightningModule, ABC, Generic[SettingsT]):
     def conclude(self) -> None:
         """Act on `progress.metrics`, which now describe the iteration's episodes."""
 
+    def close(self) -> None:
+        """Training is over, however it ended."""
+
+    @cached_property
+    def trainable(self) -> list[torch.nn.Parameter]:
+        """Ask only once training has begun, since sharding replaces them."""
+        return [parameter for parameter in self.policy.parameters() if parameter.requires_grad]
+
     def train_dataloader(self) -> Iterator[int]:
         """Mere ticks. Lightning fetches ahead, so a rollout yielded here would be one update stale."""
         return count()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        self.optimiser = self._new_optimiser()
+        return self.optimiser
+
+    def _new_optimiser(self) -> torch.optim.Optimizer:
+        """One kernel cannot take sharded parameters together with others, so each kind is a group."""
+        kinds = ([each for each in self.trainable if ranks.is_sharded(each) == kind] for kind in (True, False))
+        groups = [{"params": parameters} for parameters in kinds if parameters]
         # Fused Adam unscales mixed-precision gradients inside its step, too late for clipping.
         fused = self.trainer.precision != "16-mixed"
-        self.optimiser = torch.optim.Adam(
-            self.trainable, self.settings.learning_rate, eps=self.adam_epsilon, fused=fused
-        )
-        return self.optimiser
+        return torch.optim.Adam(groups, self.settings.learning_rate, eps=self.adam_epsilon, fused=fused)
 
     def setup(self, stage: str) -> None:
         """Lightning calls it before it loads a checkpoint, so the policy is still the run's first."""
         ranks.copy_from_first(self.policy.weights().values())
 
     def on_train_start(self) -> None:
+        if scaler := getattr(self.trainer.precision_plugin, "scaler", None):
+            scaler.scale(torch.zeros((), device=self.device))  # a rank may have to step before any backward pass
         self.flush()
         self.trainer.should_stop |= self.progress.fraction >= 1  # a finished run that is resumed has nothing to do
 
@@ -90,7 +105,8 @@ class Learner(LightningModule, ABC, Generic[SettingsT]):
     def training_step(self, tick: int) -> None:
         started, settings, progress, epoch = time.perf_counter(), self.settings, self.progress, self.progress.epoch
         learning_rate = scheduled(settings.learning_rate, settings.learning_rate_schedule, progress.fraction)
-        self.optimiser.param_groups[0]["lr"] = learning_rate
+        for group in self.optimiser.param_groups:
+            group["lr"] = learning_rate
         self.means = Means()
         self.means.add(1, learning_rate=learning_rate)
 
@@ -125,6 +141,14 @@ class Learner(LightningModule, ABC, Generic[SettingsT]):
             count = float(ranks.total(torch.tensor(count, dtype=torch.float64, device=self.device)))
         return count or 1
 
+    def microbatch_rows(self, decisions: Decisions, terms: Terms) -> Iterator[Tensor | slice]:
+        """Parts that each fit one backward pass. Score each once. A rank may have no rows at all."""
+        parts = self.policy.microbatches(decisions) if decisions.rows else ()
+        fillers = self.policy.keep_pace(len(parts), terms)
+        yield from parts
+        for loss in fillers:
+            self.accumulate(loss)
+
     def accumulate(self, loss: Tensor) -> None:
         if loss.requires_grad:  # not if a language model had no choice to make
             self.manual_backward(loss)
@@ -136,11 +160,15 @@ class Learner(LightningModule, ABC, Generic[SettingsT]):
             self.optimiser.zero_grad()
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        norm = float(torch.nn.utils.clip_grad_norm_(self.trainable, self.settings.max_grad_norm, foreach=True))
+        groups = [group["params"] for group in optimizer.param_groups]
+        gradients = ([each.grad for each in group if each.grad is not None] for group in groups)
+        norm = math.hypot(*(ranks.whole(get_total_norm(each, foreach=True)) for each in gradients))
+        for group in groups:
+            clip_grads_with_norm_(group, self.settings.max_grad_norm, torch.tensor(norm), foreach=True)
         if math.isfinite(norm):
             self.means.add(1, grad_norm=norm)
         elif self.trainer.precision != "16-mixed":  # there, the scaler skips the step and tries a smaller scale
-            raise FloatingPointError("The loss or its gradient is NaN or infinite. Try a lower algo.learning_rate.")
+            raise Diverged("The loss or its gradient is NaN or infinite. Try a lower algo.learning_rate.")
 
     def state_dict(self, *_: Any, **__: Any) -> dict[str, Tensor]:  # type: ignore[override]
         """Without a language model's frozen weights."""
@@ -158,7 +186,7 @@ class Learner(LightningModule, ABC, Generic[SettingsT]):
         vars(self.progress).update(checkpoint["progress"])
         self.load_rank_state(checkpoint["ranks"][self.global_rank])
         # The optimiser's options are this run's own, whose precision may have changed.
-        checkpoint["optimizer_states"][0]["param_groups"] = self.configure_optimizers().state_dict()["param_groups"]
+        checkpoint["optimizer_states"][0]["param_groups"] = self._new_optimiser().state_dict()["param_groups"]
 
     def rank_state(self) -> dict[str, Any]:
         """Whatever else this rank needs to go on exactly: tensors, arrays and plain values."""

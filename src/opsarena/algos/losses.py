@@ -10,6 +10,11 @@ def clipped_policy_loss(log_ratios: Tensor, advantages: Tensor, clip: tuple[floa
     return -torch.min(ratios * advantages, ratios.clamp(1 - clip[0], 1 + clip[1]) * advantages)
 
 
+def truncated_weights(log_ratios: Tensor, most: float) -> Tensor:
+    """min(r, most), where r is the learner's probability over the sampler's."""
+    return log_ratios.exp().clamp(max=most)
+
+
 def approximate_kl(log_ratios: Tensor) -> Tensor:
     """(r - 1) - log r, for r = q / p: never negative, and its mean over samples from p is KL(p || q)."""
     return log_ratios.expm1() - log_ratios

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from opsarena.algos import ranks
+from opsarena import ranks
 from opsarena.algos.advantages import generalised_advantages
 from opsarena.algos.algorithm import Algorithm
 from opsarena.algos.learner import Setup
@@ -16,7 +16,7 @@ from opsarena.algos.scaling import ReturnScaler
 from opsarena.algos.settings import LagrangianSettings, PPOSettings
 from opsarena.policies.base import Decisions, rows_of
 from opsarena.policies.moments import Moments
-from opsarena.rollouts.rollout import Rollout, collect, minibatches
+from opsarena.rollouts.rollout import Rollout, collect
 
 KL_STOP_FACTOR = 1.5
 
@@ -39,14 +39,19 @@ class PPO(Algorithm[PPOSettings]):
         self.scaler = ReturnScaler(self.env.size * len(self.env.agents), values, self.settings.gamma)
 
     def play_and_learn(self) -> Decisions:
-        self.collector.restart()
-        batch = self.compute_advantages(collect(self.collector, self.settings.rollout_steps, list(self.multipliers)))
+        batch = self.compute_advantages(self.played(self.collect))
         self.learn(batch)
         return batch.decisions
 
+    def collect(self) -> Rollout:
+        self.collector.restart()
+        return collect(self.collector, self.settings.rollout_steps, list(self.multipliers))
+
     def compute_advantages(self, rollout: Rollout) -> Batch:
         """Advantages for the reward and each cost, then one standardised advantage that weighs them all."""
-        settings = self.settings
+        settings, log_probs, importance = self.settings, rollout.log_probs, None
+        if self.remote:
+            log_probs, importance = self.corrected(rollout.decisions, log_probs, whole_replies=True)
         rewards = self.scaler(rollout.rewards, rollout.done) if settings.normalise_rewards else rollout.rewards
         estimates = generalised_advantages(
             rewards,
@@ -67,12 +72,13 @@ class PPO(Algorithm[PPOSettings]):
         self.means.add(1, explained_variance=1 - moments.variance[2] / moments.std[1].square())
         self.policy.shift_values(moments.mean[2:])
         advantages = (advantages - moments.mean[0]) / moments.std[0]
-        return Batch(rollout.decisions, rollout.log_probs.sum(dim=2), advantages, returns)
+        advantages = advantages if importance is None else advantages * importance[..., 0]
+        return Batch(rollout.decisions, log_probs.sum(dim=2), advantages, returns)
 
     def learn(self, batch: Batch) -> None:
         settings = self.settings
-        for _ in range(settings.epochs):
-            for rows in minibatches(batch.decisions, settings.minibatches, self.collector.generator):
+        for epoch in range(settings.epochs):
+            for rows in self.minibatches(batch.decisions, epoch):
                 count, kl = self.global_count(len(rows)), torch.zeros((), device=self.device)
                 for microbatch in self.microbatches(batch.take(rows.to(self.device))):
                     loss, microbatch_kl = self.loss(microbatch)

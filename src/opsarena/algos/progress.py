@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opsarena.algos import ranks
+from opsarena import ranks
 from opsarena.algos.schedule import Budget
 from opsarena.envs.episode_stats import Episodes, join
 

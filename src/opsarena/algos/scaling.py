@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from opsarena.algos import ranks
+from opsarena import ranks
 from opsarena.policies.moments import Moments
 from opsarena.types import Bools, Floats
 

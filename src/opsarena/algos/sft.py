@@ -11,6 +11,8 @@ from opsarena.envs.episode_stats import Episodes
 from opsarena.policies.base import Terms
 from opsarena.policies.llm.samples import Samples
 
+UNTEMPERED = Terms(tempered=False)
+
 
 class SFT(Learner[SFTSettings]):
     adam_epsilon = 1e-8
@@ -34,8 +36,8 @@ class SFT(Learner[SFTSettings]):
 
     def learn(self, batch: Samples) -> None:
         tokens = self.global_count(float(batch.lengths(self.device).sum()))
-        for microbatch in map(batch.take, self.policy.microbatches(batch)):
-            scores = self.policy.score(microbatch, Terms(tempered=False))
+        for microbatch in map(batch.take, self.microbatch_rows(batch, UNTEMPERED)):
+            scores = self.policy.score(microbatch, UNTEMPERED)
             loss, count = -scores.log_probs.sum(), float(microbatch.lengths(self.device).sum())
             assert scores.likeliest is not None
             self.means.add(count, loss=loss.detach(), mean_token_accuracy=scores.likeliest.detach().sum())

@@ -1,4 +1,4 @@
-"""A further rank of a run. The process that starts it sends the config on standard input, and keeps that open."""
+"""A further rank of a run. The process that starts it says where to meet on standard input, and keeps that open."""
 
 import json
 import os
@@ -8,8 +8,6 @@ from contextlib import suppress
 
 from opsarena.cli.exits import exit_status
 from opsarena.errors import Stopped
-from opsarena.training.config import parse_config
-from opsarena.training.outside_code import FOR_TRAINING, trusting_config
 
 
 def _exit_with_starter() -> None:
@@ -18,10 +16,16 @@ def _exit_with_starter() -> None:
 
 
 if __name__ == "__main__":
-    message = json.loads(sys.stdin.readline())
-    config = parse_config(message["config"])
+    message, to_starter = json.loads(sys.stdin.readline()), os.dup(1)
+    os.dup2(2, 1)
     threading.Thread(target=_exit_with_starter, daemon=True).start()
-    with exit_status(), trusting_config(config, FOR_TRAINING, message["trust_code"]), suppress(Stopped):
-        from opsarena.training.run import join
+    with exit_status(), suppress(Stopped):  # the first rank reports a stop
+        from opsarena.rollouts.remote import SamplingFailed
+        from opsarena.training.config import TrainerSettings
+        from opsarena.training.launch import Place, process_group
+        from opsarena.training.run import follow
 
-        join(config)  # the first rank reports a stop
+        os.write(to_starter, b"ready\n")
+        settings = TrainerSettings(accelerator=message["accelerator"])
+        with suppress(SamplingFailed), process_group(Place(*message["place"]), settings):
+            follow()

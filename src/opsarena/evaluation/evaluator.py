@@ -6,11 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from opsarena import ranks
 from opsarena.endpoint import Failure
-from opsarena.envs.episode_stats import Episodes
-from opsarena.envs.seeds import TEST, held_out_seeds
+from opsarena.envs.episode_stats import Episodes, join
+from opsarena.envs.seeds import TEST
 from opsarena.envs.settings import EnvSettings
 from opsarena.envs.text.batch import TextBatch
 from opsarena.envs.text.types import replying
@@ -26,6 +28,7 @@ from opsarena.policies.base import Policy
 from opsarena.policies.players import as_player
 from opsarena.policies.settings import LanguageSettings
 from opsarena.policies.store import policy_folder, read_policy, require_fit
+from opsarena.types import Ints
 
 log = logging.getLogger(__name__)
 
@@ -40,30 +43,49 @@ class Evaluator:
             episodes = min(episodes, self._held_out(self.env, stream) or episodes)
         elif settings.samples > 1:
             raise UsageError("eval.samples is for pass@k, which needs a text task. Leave it out.")
-        self.seeds = held_out_seeds(stream, settings.seed, episodes)
+        self.seeds = env.held_out_seeds(stream, settings.seed, episodes)
         self.baselines = table_baselines(self.env, settings)
         self.opponent = self._opponent(settings.opponent)
         self.transcripts = Transcripts(self.env)
 
     def play(self, player: AnyPlayer) -> Episodes:
-        return play(self.env, player, self.seeds, self.opponent)
+        return play(self.env, player, self.seeds, self.opponent) | self.env_settings.blocks(self.seeds)
 
     def play_policy(self, policy: Policy) -> Episodes:
-        return self.play(as_player(policy, self.settings.mode))
+        """Every rank must call it, and plays some of the episodes."""
+        seeds, player = self._own_seeds(), as_player(policy, self.settings.mode)
+        with policy.gathered():
+            own = [play(self.env, player, seeds, self.opponent)] if len(seeds) else []
+        return self._joined(own)
 
     def test(self, name: str, in_mode: Callable[[str], AnyPlayer]) -> Episodes:
-        """As `play`. On text it also keeps the conversations under `name`, and samples for pass@k if asked to."""
-        player, samples = in_mode(self.settings.mode), self.settings.samples
-        if not isinstance(self.env, TextBatch):
-            return self.play(player)
-        episodes = self.transcripts.play(name, self.env, player, self.seeds, self.opponent)
-        if samples > 1:
-            attempts = self.transcripts.play(name, self.env, in_mode("sample"), self.seeds, self.opponent, samples)
-            episodes |= pass_rates(attempts, samples)
-        return episodes
+        """As `play_policy`. On text it keeps the conversations under `name`, and samples for pass@k if asked to."""
+        seeds, rows = self._own_seeds(), self.transcripts.rows
+        known = len(rows)
+        own = [self._test(name, in_mode, seeds)] if len(seeds) else []
+        rows[known:] = [row for said in ranks.gather(rows[known:]) for row in said]
+        return self._joined(own)
 
     def test_baseline(self, name: str) -> Episodes:
-        return self.test(name, lambda mode: self.baselines[name])
+        """By this rank alone, so that the draws do not depend on how many there are."""
+        return self._test(name, lambda mode: self.baselines[name], self.seeds) | self.env_settings.blocks(self.seeds)
+
+    def _own_seeds(self) -> Ints:
+        return np.array_split(self.seeds, ranks.count())[ranks.index()]
+
+    def _joined(self, own: list[Episodes]) -> Episodes:
+        episodes = join([each for played in ranks.gather(own) for each in played])
+        return episodes | self.env_settings.blocks(self.seeds)
+
+    def _test(self, name: str, in_mode: Callable[[str], AnyPlayer], seeds: Ints) -> Episodes:
+        player, samples = in_mode(self.settings.mode), self.settings.samples
+        if not isinstance(self.env, TextBatch):
+            return play(self.env, player, seeds, self.opponent)
+        noted = partial(self.transcripts.play, name, self.env, first=int((self.seeds == seeds[0]).argmax()))
+        episodes = noted(player, seeds, self.opponent)
+        if samples > 1:
+            episodes |= pass_rates(noted(in_mode("sample"), seeds, self.opponent, samples), samples)
+        return episodes
 
     def test_endpoints(self, names: Iterable[str], model: Any) -> tuple[dict[str, Episodes], dict[str, str]]:
         """The episodes of those that answered throughout, and what went wrong with the others.
@@ -74,7 +96,7 @@ class Evaluator:
         for name in names:
             endpoint = EndpointPlayer(self.settings.endpoints[name])
             try:
-                played[name] = self.test(name, partial(self._endpoint_player, endpoint, model))
+                played[name] = self._test(name, partial(self._endpoint_player, endpoint, model), self.seeds)
             except Failure as failure:
                 log.warning("The endpoint %s failed (%s), and is left out of the results.", name, failure.kind)
                 failed[name] = failure.kind

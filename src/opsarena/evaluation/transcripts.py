@@ -65,8 +65,12 @@ class Transcripts:
         seeds: Ints,
         opponent: AnyPlayer | None = None,
         samples: int = 0,
+        first: int = 0,
     ) -> Episodes:
-        """As `play`, but that with `samples` each seed is played so many times running. An opponent is left out."""
+        """As `play`, but that with `samples` each seed is played so many times running. An opponent is left out.
+
+        `first` is the first seed's place in the test.
+        """
         seeds, start = np.repeat(seeds, samples or 1), -env.size
         last: dict[tuple[int, int], tuple[Turn, Reply]] = {}
         rewards = np.zeros((len(seeds), len(env.agents), len(env.reward_parts)))
@@ -89,7 +93,7 @@ class Transcripts:
             if opponent is None or agent == episodes["seat"][place]:
                 row = _transcript(env, agent, *last[place, agent], rewards[place, agent], truncated[place, agent])
                 episode, sample = divmod(place, samples or 1)
-                row.update({"split": "test", "policy": name, "seed": int(seeds[place]), "episode": episode})
+                row.update({"split": "test", "policy": name, "seed": int(seeds[place]), "episode": first + episode})
                 row["sample"] = sample + 1 if samples else 0
                 row["score"] = float(scores[place]) if np.isfinite(scores[place]) else None
                 self.rows.append(row)

@@ -1,10 +1,11 @@
 """What every policy takes and gives, whether it is a small network or a language model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,15 @@ from opsarena.errors import UsageError, unknown
 from opsarena.policies.moments import Total
 from opsarena.policies.settings import LanguageSettings, ModelSettings
 from opsarena.types import Ints
+
+
+class Training(NamedTuple):
+    """How a policy is about to be trained, which decides the memory that it needs."""
+
+    model: Any  # the run's own settings, with whatever it has chosen for the device
+    shards: int = 1
+    reference: bool = False  # there is a KL penalty
+    new: bool = False  # it has no saved weights to fit
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,7 @@ class PolicySpec:
     values: int = 0  # the critic's outputs: the return, then each constrained cost
     temperature: float = 1.0
     masked: bool = True  # false for a policy that was trained without masks
+    training: Training | None = None  # None if it is only to play. It is not saved
 
     @property
     def writes(self) -> bool:
@@ -113,6 +124,18 @@ class Policy(nn.Module, ABC, Generic[DecisionsT]):
     def microbatches(self, decisions: DecisionsT) -> Sequence[Tensor | slice]:
         """The rows in parts, each small enough for one backward pass."""
         return [slice(None)]
+
+    def keep_pace(self, microbatches: int, terms: Terms) -> Iterable[Tensor]:
+        """Call before scoring so many, and afterwards take a loss of zero for each further pass that others make."""
+        return ()
+
+    def gathered(self) -> AbstractContextManager:
+        """Meanwhile a rank can play by itself, even if the weights are sharded. Every rank must enter."""
+        return nullcontext()
+
+    def assembled(self) -> AbstractContextManager:
+        """Meanwhile the first rank can write the weights, even if they are sharded. Every rank must enter."""
+        return nullcontext()
 
     @abstractmethod
     def score(self, decisions: DecisionsT, terms: Terms) -> Scores:

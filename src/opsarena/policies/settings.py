@@ -3,10 +3,10 @@
 from dataclasses import field
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, GetPydanticSchema
 
-from opsarena.parts import Part, parsed
-from opsarena.settings import Count, Natural, Positive, one_of, settings
+from opsarena.parts import Named, Part, parsed
+from opsarena.settings import Count, Natural, Positive, Seconds, Size, Url, one_of, settings
 
 
 @settings
@@ -18,9 +18,9 @@ class NetworkSettings(Part):
     }
 
     kind: str | None = None  # None follows `_target_`
-    hidden: Annotated[list[Count], Field(min_length=1)] = field(default_factory=lambda: [64, 64])
+    hidden: Annotated[list[Size], Field(min_length=1)] = field(default_factory=lambda: [64, 64])
     activation: Annotated[str, one_of("tanh", "relu")] = "tanh"
-    memory: Count = 64  # the LSTM's width
+    memory: Size = 64  # the LSTM's width
     normalise_observations: bool = True
     initial_std: Positive = 0.6  # of continuous actions, where their bounds are -1 and 1
     share_parameters: bool = True  # among agents
@@ -32,9 +32,9 @@ class NetworkSettings(Part):
 
 @settings
 class LoraSettings:
-    rank: Count = 16
+    rank: Size = 16
     alpha: Positive = 32.0
-    targets: list[str] | None = None  # None adapts every linear layer
+    targets: list[str] | None = None  # None adapts every linear layer, but for experts and their router
 
 
 @settings
@@ -46,15 +46,16 @@ class LanguageSettings(Part):
     lora: LoraSettings | None = field(default_factory=LoraSettings)  # None tunes every weight, in float32
     share_parameters: bool = True  # among agents; otherwise each has its own adapter
     dtype: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"  # of the frozen weights
-    four_bit: bool = False
-    checkpointing: bool = False  # recompute activations, to save memory
-    pack_tokens: Count | None = None  # the most in one pass, unless one prompt needs more; None suits the device
-    cache_tokens: Count | None = None  # the most whose keys and values the sampler holds; None suits the device
+    # Each of these four that is None is chosen to suit the device; see `llm/sizing.py`.
+    four_bit: bool | None = None
+    checkpointing: bool | None = None  # recompute activations, to save memory
+    pack_tokens: Count | None = None  # the most in one pass, unless one prompt needs more
+    cache_tokens: Count | None = None  # the most whose keys and values the sampler holds
     # These two are for environments that take arrays.
     history: Natural = 0  # past turns in each prompt
     decoding: Annotated[str, one_of("constrained", "free")] = "constrained"
     # These four are for replies that are written, and not picked from a list.
-    max_new_tokens: Count = 60
+    max_new_tokens: Size = 60
     top_k: Count | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0  # among the top k
     reasoning: bool = False  # ask the model to think before it answers
@@ -75,6 +76,46 @@ class SamplerSettings(Part):
 
     def __post_init__(self) -> None:
         self.named(None)
+
+    def build(self, policy: Any) -> Any:
+        return self.constructor("sampler")(policy)
+
+
+def _listed(urls: Any) -> Any:
+    return [urls] if isinstance(urls, str) else urls
+
+
+# OmegaConf has no type for "one or several", so only Pydantic is told.
+_URLS = Annotated[list[Url], Field(min_length=1), BeforeValidator(_listed)]
+Urls = Annotated[Any, GetPydanticSchema(lambda _, schema_of: schema_of(_URLS))]
+
+
+@settings
+class VllmSettings(SamplerSettings):
+    built_in: ClassVar = {"vllm": "opsarena.rollouts.vllm.VllmSampler"}
+
+    kind: Annotated[str, one_of("vllm")] = "vllm"
+    url: Urls  # of a server, or a list of them
+    max_lag: Natural = 0  # how many iterations old the policy that sampled a batch may be
+    max_weight: Annotated[float, Field(ge=1)] = 2.0  # at which importance weights are truncated
+    max_gap: Positive = 0.3  # in nats a token, between the server's log-probabilities and the learner's
+    concurrency: Annotated[int, Field(ge=1, le=1024)] = 64  # requests in flight, from each rank
+    timeout: Seconds = 600.0  # seconds for one request
+    retry_seconds: Seconds = 600.0  # for which one that has failed is tried again
+
+    def build(self, policy: Any) -> Any:
+        return self.constructor("sampler")(policy, self)
+
+    def too_far(self, gap: float) -> str:
+        return (
+            f"vLLM's log-probabilities are {gap:.2f} nats a token from the learner's, so it seems to hold another "
+            "model. Serve the one that model.name names. If only rounding sets them apart, as with model.four_bit, "
+            f"raise sampler.max_gap from {self.max_gap}."
+        )
+
+    def outside_code(self) -> Named:
+        yield from super().outside_code()
+        yield from ((("url",), url) for url in self.url)
 
 
 ModelSettings = NetworkSettings | LanguageSettings

@@ -16,7 +16,7 @@ from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.errors import UsageError, require_format
 from opsarena.files import read_text, replacing
 from opsarena.parts import as_data, trusted
-from opsarena.policies.base import Policy, PolicySpec
+from opsarena.policies.base import Policy, PolicySpec, Training
 from opsarena.policies.hub import SCHEME, located
 from opsarena.policies.networks.policy import NetworkPolicy
 from opsarena.policies.settings import parse_model
@@ -91,7 +91,11 @@ def read_notes(folder: Path) -> dict[str, Any]:
 
 
 def read_policy(
-    folder: Path, device: torch.device | str = "cpu", env: EnvSettings | None = None, **changes: Any
+    folder: Path,
+    device: torch.device | str = "cpu",
+    env: EnvSettings | None = None,
+    training: Training | None = None,
+    **changes: Any,
 ) -> Policy:
     """`env`, if given, is where the policy is to play, and replaces the one that it was trained in.
 
@@ -99,7 +103,8 @@ def read_policy(
     """
     spec = read_spec(folder)
     _require_trust(folder, spec, own_env=env is None)
-    policy = build_policy(replace(spec, env=env or spec.env, model=replace(spec.model, **changes)), device)
+    spec = replace(spec, env=env or spec.env, model=replace(spec.model, **changes), training=training)
+    policy = build_policy(spec, device)
     weights = saved_weights(policy, folder)
     try:
         policy.load_weights(weights)

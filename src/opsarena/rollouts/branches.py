@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from opsarena.envs.baselines import baselines_of
 from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.policies.llm.samples import Sample, Samples
+from opsarena.policies.llm.speaker import Speaker
 from opsarena.policies.networks.batch import Moves, PolicyBatch
 from opsarena.rollouts.collector import NetworkCollector, RolloutCollector
 from opsarena.rollouts.groups import Groups
@@ -34,11 +35,10 @@ def continuations(env: AnyBatch) -> dict[str, Any]:
 
 
 def branch_groups(collector: RolloutCollector, branching: Branching) -> Groups:
-    return (
-        _of_moves(collector, branching)
-        if isinstance(collector, NetworkCollector)
-        else _of_replies(collector, branching)
-    )
+    if isinstance(collector, NetworkCollector):
+        return _of_moves(collector, branching)
+    with collector.speaker() as speaker:
+        return _of_replies(collector, branching, speaker)
 
 
 @torch.no_grad()
@@ -68,8 +68,8 @@ def _of_moves(collector: NetworkCollector, branching: Branching) -> Groups:
     return Groups(Moves(PolicyBatch.join(all_inputs), actions), log_probs, shares, members, returns, weights)
 
 
-def _of_replies(collector: RolloutCollector, branching: Branching) -> Groups:
-    speaker, reader, size = collector.speaker(), None, branching.size or 1
+def _of_replies(collector: RolloutCollector, branching: Branching, speaker: Speaker) -> Groups:
+    reader, size = None, branching.size or 1
     all_groups: list[list[Sample]] = []
     all_returns = []
     for _ in range(branching.steps):
@@ -81,7 +81,8 @@ def _of_replies(collector: RolloutCollector, branching: Branching) -> Groups:
         drawn = speaker.sample([request for request in requests for _ in range(size)])
         groups = [drawn[start : start + size] for start in range(0, len(drawn), size)]
         if branching.size is None:
-            groups = [[Sample(each, reply) for reply in speaker.sampler.every_reply(each)] for each in requests]
+            legal = zip(requests, speaker.sampler.every_reply(requests), strict=True)
+            groups = [[Sample(request, reply) for reply in replies] for request, replies in legal]
         played, sizes = speaker.replies(drawn[::size], observation.active), list(map(len, groups))
         tried = np.array([speaker.reply(sample) for group in groups for sample in group])
         earned = _returns(

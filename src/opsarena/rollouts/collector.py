@@ -1,7 +1,8 @@
 """One rank's training episodes."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,6 @@ from opsarena.policies.llm.speaker import Speaker
 from opsarena.policies.networks.actor import Actor
 from opsarena.policies.networks.policy import NetworkPolicy
 from opsarena.policies.players import translator_for
-from opsarena.policies.settings import SamplerSettings
 from opsarena.rollouts.format_1 import with_pasts
 from opsarena.types import Floats, Ints, Step
 
@@ -37,7 +37,7 @@ class RolloutCollector:
         rank: int = 0,
         illegal_penalty: float = 0.0,
         team_spirit: float = 0.0,
-        sampler: SamplerSettings | None = None,
+        sampler: Any = None,
     ) -> None:
         self.env: Any = env  # its observations and actions are of the kind that the policy takes
         self.policy, self.illegal_penalty, self.team_spirit = policy, illegal_penalty, team_spirit
@@ -51,9 +51,12 @@ class RolloutCollector:
         self.finished: list[Episodes] = []
         self.steps = self.fork_steps = 0
 
-    def speaker(self) -> Speaker:
+    @contextmanager
+    def speaker(self) -> Iterator[Speaker]:
         """A language model's, for one rollout."""
-        return Speaker(self.policy, self.generator, self.sampler)
+        speaker = Speaker(self.policy, self.generator, self.sampler)
+        with speaker.sampler.rollout():
+            yield speaker
 
     def restart(self, repeats: int = 1) -> None:
         """Begin new episodes wherever none is running, each in `repeats` neighbouring rows."""

@@ -39,7 +39,19 @@ def collect(collector: RolloutCollector, steps: int | None, costs: Sequence[str]
 
     `repeats` says how many neighbouring episodes began alike.
     """
-    env, (player, critic) = collector.env, _player_and_critic(collector, repeats)
+    if isinstance(collector, NetworkCollector):
+        actor, observation = collector.actor, collector.env.observe()
+        player = Recording(actor) if actor.policy.remembers else FastActor(actor.policy, observation, collector.rng)
+        return _collect(collector, player, actor.values, steps, costs)
+    with collector.speaker() as speaker:
+        recording = TextRecording(speaker, repeats if collector.takes_text else None)
+        return _collect(collector, recording, recording.values, steps, costs)
+
+
+def _collect(
+    collector: RolloutCollector, player: Any, critic: Critic, steps: int | None, costs: Sequence[str]
+) -> Rollout:
+    env = collector.env
 
     def values_of(who: Bools) -> Floats:
         """Zero for the other agents."""
@@ -75,19 +87,6 @@ def collect(collector: RolloutCollector, steps: int | None, costs: Sequence[str]
         bootstraps=_by_lane([bootstraps.get(number, nothing) for number in range(len(seen))]),
     )
     return _in_sequences(rollout) if isinstance(player, Recording) else rollout
-
-
-def _player_and_critic(collector: RolloutCollector, repeats: int) -> tuple[Any, Critic]:
-    if isinstance(collector, NetworkCollector):
-        actor = collector.actor
-        player = (
-            Recording(actor)
-            if actor.policy.remembers
-            else FastActor(actor.policy, collector.env.observe(), collector.rng)
-        )
-        return player, actor.values
-    recording = TextRecording(collector.speaker(), repeats if collector.takes_text else None)
-    return recording, recording.values
 
 
 def minibatches(decisions: Decisions, count: int, generator: torch.Generator) -> list[Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opsarena import ranks
 from opsarena.algos.learner import Learner, Setup
 from opsarena.algos.progress import Progress
 from opsarena.algos.schedule import Budget
@@ -15,16 +16,19 @@ from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.errors import UsageError
 from opsarena.files import anchored
 from opsarena.folder import RunFolder
-from opsarena.policies.base import Policy, PolicySpec
+from opsarena.policies.base import Policy, PolicySpec, Training
 from opsarena.policies.store import (
     build_policy,
     policy_folder,
     read_notes,
+    read_policy,
     read_spec,
     require_fit,
     saved_weights,
 )
+from opsarena.training.choices import same_model
 from opsarena.training.config import RunConfig
+from opsarena.training.devices import device_of
 
 LONGEST_CHECKED = 1000  # of a task's prompts, by their characters, are tokenised before training
 
@@ -47,7 +51,23 @@ def initial_policy(config: RunConfig, env: AnyBatch, device: torch.device) -> Po
     algo, spaces = config.algo, None if isinstance(env, TextBatch) else env.spaces
     values, masked = algo.values(len(limits_of(env, algo.cost_limits))), algo.name != "sb3_recurrent"
     spec = PolicySpec(config.model, config.env, spaces, env.agents, values, algo.temperature, masked)
-    return build_policy(spec, device, config.seed)
+    return build_policy(replace(spec, training=_training(config)._replace(new=True)), device, config.seed)
+
+
+def first_policy(config: RunConfig, folder: RunFolder) -> Policy:
+    """The one that a run began with, ready to train."""
+    return read_policy(folder.first, device_of(config.trainer), config.env, _training(config))
+
+
+def _training(config: RunConfig) -> Training:
+    shards = ranks.count() if config.trainer.strategy == "fsdp" else 1
+    return Training(config.model, shards, reference=bool(getattr(config.algo, "kl_penalty", 0)))
+
+
+def recorded(config: RunConfig, folder: RunFolder, policy: Any) -> RunConfig:
+    """With its folder, and with what a language model chose for the device."""
+    model = policy.settings if policy and config.model.kind == "language" else config.model
+    return replace(config, run_dir=str(folder.path), model=model)
 
 
 def require_room(policy: Any, env: AnyBatch) -> None:
@@ -65,9 +85,9 @@ def warm_weights(policy: Policy, env: AnyBatch, init_from: str) -> dict[str, Ten
     problem = UsageError(
         f"init_from={source} holds another model than this run's. Choose the same model as in its policy.json."
     )
-    if any(
+    if not same_model(getattr(theirs, "name", ""), getattr(ours, "name", "")) or any(
         getattr(theirs, key, None) != getattr(ours, key, None)
-        for key in ("kind", "name", "activation", "lora", "share_parameters")
+        for key in ("kind", "activation", "lora", "share_parameters")
     ):
         raise problem
     critic = {name: weight for name, weight in policy.weights().items() if name.startswith("critics.")}
@@ -92,7 +112,5 @@ def notes_on(algorithm: Learner, folder: RunFolder) -> dict[str, Any]:
 
 def new_algorithm(config: RunConfig, policy: Policy, env: AnyBatch) -> Learner:
     budget, limits = Budget(config.total_steps, config.max_minutes), limits_of(env, config.algo.cost_limits)
-    if config.sampler.is_outside:
-        config.sampler.constructor("sampler")  # so that a mistake leaves no folder
     setup = Setup(config.algo, policy, env, Progress(budget, limits, config.eval.every), config.seed, config.sampler)
     return config.algo.constructor("algo", Learner)(setup)

@@ -11,9 +11,10 @@ from opsarena.env_kinds import parse_env
 from opsarena.errors import UsageError, require_format, unknown
 from opsarena.evaluation.settings import EvalSettings
 from opsarena.files import read_yaml, replacing
+from opsarena.folder import relocated
 from opsarena.parts import as_data, parsed
-from opsarena.policies.settings import SamplerSettings, parse_model
-from opsarena.settings import Count, Natural, Positive, one_of, settings
+from opsarena.policies.settings import SamplerSettings, VllmSettings, parse_model
+from opsarena.settings import Count, Natural, Positive, Seed, Workers, one_of, settings
 from opsarena.tracking.settings import LoggerSettings
 
 FORMAT = 1
@@ -22,10 +23,11 @@ FORMAT = 1
 @settings
 class TrainerSettings:
     accelerator: Annotated[str, one_of("auto", "cpu", "gpu")] = "auto"
-    devices: Count | None = 1  # on each node; None takes every GPU
-    num_nodes: Count = 1
+    devices: Workers | None = 1  # on each node; None takes every GPU
+    num_nodes: Workers = 1
+    strategy: Annotated[str, one_of("ddp", "fsdp")] = "ddp"  # whether each rank holds the whole model, or a shard
     precision: Annotated[str, one_of("32-true", "bf16-mixed", "16-mixed")] = "32-true"
-    threads: Count | None = None  # PyTorch's, in each process; None shares out the cores
+    threads: Workers | None = None  # PyTorch's, in each process; None shares out the cores
     checkpoint_seconds: Positive = 60.0
     keep_checkpoints: Natural = 0  # how many numbered ones to keep, beside the last
     # The rest go to Lightning's `Trainer` as they are, once any `_target_` in them is built.
@@ -53,21 +55,46 @@ class HubSettings:
 
 @settings
 class RunConfig:
-    # The class of these three depends on the choice made; see `parse_config`.
+    # The class of these four depends on the choice made; see `parse_config`.
     env: Any
     algo: Any
     model: Any
-    sampler: SamplerSettings = field(default_factory=SamplerSettings)
+    sampler: Any = field(default_factory=SamplerSettings)
     callbacks: dict[str, Any] = field(default_factory=dict)  # each has a `_target_`, or is None
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
     logger: LoggerSettings = field(default_factory=LoggerSettings)
     eval: EvalSettings = field(default_factory=EvalSettings)
     hub: HubSettings = field(default_factory=HubSettings)
-    seed: Natural = 0
+    seed: Seed = 0
     total_steps: Count | None = None
     max_minutes: Positive | None = None
     run_dir: str | None = None
     init_from: str | None = None
+
+    def __post_init__(self) -> None:
+        model, remote = self.model, isinstance(self.sampler, VllmSettings)
+        language, sharded = model.kind == "language", self.trainer.strategy == "fsdp"
+        for problem, message in [
+            (
+                remote and not (language and model.lora),
+                "sampler=vllm needs a language model with adapters (model.lora)",
+            ),
+            (remote and self.algo.name == "sft", "algo=sft samples nothing, so leave sampler=vllm out"),
+            (
+                remote and language and model.top_k,
+                "vLLM does not say which tokens model.top_k kept, and the loss needs them. Use sampler=local",
+            ),
+            (
+                remote and self.sampler.max_lag and self.algo.name != "grpo",
+                "sampler.max_lag needs algo=grpo: a critic's values come from the model that the update is changing",
+            ),
+            (sharded and not language, "trainer=fsdp is for language models. For a network, use trainer=ddp"),
+            (sharded and language and model.four_bit, "Weights in 4 bits cannot be sharded. Use trainer=ddp"),
+            (sharded and self.trainer.precision == "16-mixed", "trainer=fsdp takes bf16-mixed, and not 16-mixed"),
+            (sharded and self.hub.checkpoints, "trainer=fsdp cannot push checkpoints. Leave hub.checkpoints out"),
+        ]:
+            if problem:
+                raise ValueError(f"{message}.")
 
     @property
     def label(self) -> str:
@@ -90,9 +117,9 @@ def parse_config(data: dict[str, Any]) -> RunConfig:
             raise UsageError(f"The config has no '{section}' section.")
     if (name := data["algo"].get("name")) not in ALGORITHMS:
         raise unknown("algo.name", str(name), ALGORITHMS)
-    sections = {
-        key: parsed(kind, key, data.get(key, {})) for key, kind in (SECTIONS | {"algo": ALGORITHMS[name]}).items()
-    }
+    remote = isinstance(data.get("sampler"), dict) and data["sampler"].get("kind") == "vllm"
+    kinds = SECTIONS | {"algo": ALGORITHMS[name]} | ({"sampler": VllmSettings} if remote else {})
+    sections = {key: parsed(kind, key, data.get(key, {})) for key, kind in kinds.items()}
     return parsed(RunConfig, "", data | sections | {"env": parse_env(data["env"]), "model": parse_model(data["model"])})
 
 
@@ -106,4 +133,4 @@ def read_config(path: Path) -> dict[str, Any]:
     """As data, for the caller to change before `parse_config`. Hydra never sees it."""
     data = read_yaml(path)
     require_format(path, data.pop("format", None), FORMAT)
-    return data
+    return relocated(data, path.parent)

@@ -10,14 +10,21 @@ from opsarena.training.config import TrainerSettings
 _ALL_THREADS = torch.get_num_threads()  # which follows OMP_NUM_THREADS
 
 
+def started_from_outside() -> bool:
+    """By torchrun, or by srun with several tasks."""
+    return "TORCHELASTIC_RUN_ID" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
 def device_of(settings: TrainerSettings) -> torch.device:
     if settings.accelerator == "gpu" and not torch.cuda.is_available():
         raise UsageError("This trainer needs a GPU, and PyTorch sees none. Use trainer=cpu or trainer=ddp_cpu.")
     if settings.accelerator == "cpu" or not torch.cuda.is_available():
         return torch.device("cpu")
-    if (settings.devices or 0) > torch.cuda.device_count():
-        raise UsageError(f"trainer.devices={settings.devices}, but PyTorch sees {torch.cuda.device_count()} GPU(s).")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0))
+    visible = torch.cuda.device_count()
+    if (settings.devices or 0) > visible and not started_from_outside():
+        raise UsageError(f"trainer.devices={settings.devices}, but PyTorch sees {visible} GPU(s).")
+    # Under `srun --gpus-per-task=1`, each task sees only its own.
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0) % visible)
 
 
 def processes_of(settings: TrainerSettings) -> int:

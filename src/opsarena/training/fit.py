@@ -1,37 +1,35 @@
 """Run an algorithm under Lightning's `Trainer`."""
 
 import logging
-import os
 import signal
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
-import torch
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loggers.logger import DummyLogger
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from opsarena.algos import ranks
+from opsarena import ranks
 from opsarena.algos.learner import Learner
 from opsarena.errors import UsageError
 from opsarena.folder import RunFolder
+from opsarena.memory import short_of_memory
 from opsarena.parts import constructor
-from opsarena.training.callbacks.checkpoints import Checkpoints
+from opsarena.training.callbacks.checkpoints import STOPPING_SIGNALS, Checkpoints
 from opsarena.training.callbacks.curriculum import CurriculumLevel, curriculum_of
 from opsarena.training.callbacks.progress_bar import BudgetBar
 from opsarena.training.checkpoint import AtomicCheckpointIO
 from opsarena.training.config import RunConfig
-from opsarena.training.devices import device_of, processes_of
-from opsarena.training.launch import SummingDDPStrategy, fellow_ranks, started_from_outside
+from opsarena.training.devices import device_of
+from opsarena.training.strategies import StartedRanks, strategy_for
 
-NOT_PASSED_ON = ("accelerator", "devices", "threads", "checkpoint_seconds", "keep_checkpoints")
+NOT_PASSED_ON = ("accelerator", "devices", "num_nodes", "strategy", "threads", "checkpoint_seconds", "keep_checkpoints")
 
 
 def chosen_options(config: RunConfig) -> dict[str, Any]:
@@ -73,52 +71,47 @@ def fit(
     loggers: Sequence[Logger],
 ) -> None:
     """Train to the end of the budget, from the folder's checkpoint if it has one. Only the first rank has loggers."""
-    settings, processes = config.trainer, processes_of(config.trainer)
-    several, curriculum = processes * settings.num_nodes > 1, curriculum_of(config, algorithm.env)
+    settings, device, curriculum = config.trainer, device_of(config.trainer), curriculum_of(config, algorithm.env)
     own_bar = any(isinstance(callback, ProgressBar) for callback in options["callbacks"])
     shows_bar = settings.enable_progress_bar and not own_bar and bool(loggers)
     ours = [*([CurriculumLevel(curriculum)] if curriculum else []), *callbacks, *[BudgetBar()] * shows_bar]
-    cluster = [] if several and started_from_outside() else [LightningEnvironment()]
     options = options | {
         "callbacks": [*ours, *options["callbacks"], Checkpoints(config, folder)],
-        "plugins": [AtomicCheckpointIO(), *cluster, *options["plugins"]],
+        "plugins": [AtomicCheckpointIO(), StartedRanks(), *options["plugins"]],
         "enable_progress_bar": shows_bar or own_bar,
     }
-    with _process_restored(), warnings.catch_warnings(), fellow_ranks(config) if several else nullcontext():
+    with _handlers_restored(), warnings.catch_warnings():
         warnings.simplefilter("ignore", PossibleUserWarning)  # advice on data loaders, which we do not have
         warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
         trainer = Trainer(
-            accelerator=device_of(settings).type,
-            devices=processes,
-            strategy=SummingDDPStrategy() if several else "auto",
+            accelerator=device.type,
+            devices=[device.index] if device.type == "cuda" else 1,
+            num_nodes=ranks.count(),
+            strategy=strategy_for(settings),
             logger=list(loggers) or DummyLogger(),
             default_root_dir=folder.path,
             max_epochs=-1,
             **options,
         )
         try:
-            trainer.fit(algorithm, ckpt_path=folder.checkpoint if folder.checkpoint.exists() else None)
+            with short_of_memory("model.pack_tokens" if config.model.kind == "language" else "algo.envs"):
+                trainer.fit(algorithm, ckpt_path=folder.checkpoint if folder.checkpoint.exists() else None)
         except Exception as error:
             if folder.checkpoint.exists():
                 steps = algorithm.progress.env_steps
                 error.add_note(f"That was after {steps:,} steps. The last checkpoint is kept: resume={folder.path}")
             raise
         finally:
-            if ranks.is_distributed():
-                torch.distributed.destroy_process_group()
+            algorithm.close()
 
 
 @contextmanager
-def _process_restored() -> Iterator[None]:
-    """The next job of a sweep runs in this process, and must not inherit this one's ranks or handlers."""
-    variables = dict(os.environ)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+def _handlers_restored() -> Iterator[None]:
+    """The next job of a sweep runs in this process, and must not inherit this one's."""
+    handlers = {number: signal.getsignal(number) for number in STOPPING_SIGNALS}
     try:
         yield
     finally:
-        for name in os.environ.keys() - variables.keys():
-            del os.environ[name]
-        os.environ.update(variables)
         if threading.current_thread() is threading.main_thread():
             for number, handler in handlers.items():
                 signal.signal(number, handler)

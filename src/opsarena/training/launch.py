@@ -1,75 +1,144 @@
-"""Where a process stands among a run's ranks, and how the others on its node are started.
+"""Where a process stands among a run's ranks, and how they start and meet.
 
 Lightning's own launcher runs the whole command again, which in a sweep would repeat the sweep. These
-processes are told only which run to join.
+processes are told only where to meet.
 """
 
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
+from typing import NamedTuple
 
-from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy
+import torch
+import torch.distributed as distributed
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from opsarena.errors import UsageError
-from opsarena.parts import as_data, trusted
-from opsarena.training.config import RunConfig, TrainerSettings
-from opsarena.training.devices import processes_of
+from opsarena.training.config import TrainerSettings
+from opsarena.training.devices import device_of, processes_of, started_from_outside
 
+PATIENCE = timedelta(hours=2)  # with a rank that is alive: the first may be downloading a model
 SECONDS_TO_LEAVE = 60
 
 
-class SummingDDPStrategy(DDPStrategy):
-    """Lightning's process group, without the wrapper: the algorithm sums its own gradients."""
+class Place(NamedTuple):
+    rank: int = 0
+    world: int = 1
+    address: str = "env://"  # at which the ranks meet
+    fellows: int = 0  # how many of the ranks that follow it this one has to start
 
-    def configure_ddp(self) -> None:
-        pass
+
+def place_of(settings: TrainerSettings) -> Place:
+    variables, processes = os.environ, processes_of(settings)
+    world = processes * settings.num_nodes
+    if started_from_outside() and (settings.devices != 1 or world > 1):
+        place = _as_started()
+        if settings.devices and world != place.world:
+            raise UsageError(
+                f"{place.world} processes were started, and trainer.devices x trainer.num_nodes is {world}. "
+                "Make them agree."
+            )
+        return place
+    if world == 1:
+        return Place()
+    if settings.num_nodes > 1 and not {"NODE_RANK", "MASTER_ADDR", "MASTER_PORT"} <= variables.keys():
+        raise UsageError(
+            "trainer.num_nodes needs torchrun, srun, or NODE_RANK, MASTER_ADDR and MASTER_PORT on each node."
+        )
+    first = int(variables["NODE_RANK"]) * processes if settings.num_nodes > 1 else 0
+    host, port = variables.get("MASTER_ADDR", "127.0.0.1"), variables.get("MASTER_PORT") or find_free_network_port()
+    if "LOCAL_RANK" in variables:  # a launcher of the user's own has started them all
+        return Place(first + int(variables["LOCAL_RANK"]), world, f"tcp://{host}:{port}")
+    return Place(first, world, f"tcp://{host}:{port}", processes - 1)
 
 
-def started_from_outside() -> bool:
-    """By torchrun, or by srun with several tasks."""
-    return "TORCHELASTIC_RUN_ID" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+def _as_started() -> Place:
+    """Lightning would overlook Slurm in a job named `interactive`, as `salloc` names its own."""
+    variables = os.environ
+    if "TORCHELASTIC_RUN_ID" in variables:
+        return Place(int(variables["RANK"]), int(variables["WORLD_SIZE"]))
+    host = variables.get("MASTER_ADDR") or SLURMEnvironment.resolve_root_node_address(variables["SLURM_STEP_NODELIST"])
+    port = variables.get("MASTER_PORT") or 15_000 + int(variables["SLURM_JOB_ID"]) % 10_000
+    return Place(int(variables["SLURM_PROCID"]), int(variables["SLURM_STEP_NUM_TASKS"]), f"tcp://{host}:{port}")
 
 
 def leads(settings: TrainerSettings) -> bool:
     """Whether this is the first rank, which keeps the folder and the MLflow run."""
-    if processes_of(settings) * settings.num_nodes == 1:
-        return True
-    if started_from_outside():
-        return int(os.environ.get("RANK") or os.environ["SLURM_PROCID"]) == 0
-    if settings.num_nodes > 1 and not {"NODE_RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
-        raise UsageError(
-            "trainer.num_nodes needs torchrun, srun, or NODE_RANK, MASTER_ADDR and MASTER_PORT on each node."
-        )
-    return int(os.environ.get("NODE_RANK", 0)) == 0
+    return place_of(settings).rank == 0
 
 
 @contextmanager
-def fellow_ranks(config: RunConfig) -> Iterator[None]:
-    """Start the rest of this node's ranks, unless something else has. It sets environment variables."""
-    if started_from_outside() or "LOCAL_RANK" in os.environ:
+def process_group(place: Place, settings: TrainerSettings) -> Iterator[None]:
+    """All the ranks, together. Objects travel by Gloo even between GPUs, as it notices at once when a rank is gone."""
+    if place.world == 1:
         yield
         return
-    cluster = LightningEnvironment()
-    os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port), LOCAL_RANK="0")
-    fellows = [_start(config, rank) for rank in range(1, processes_of(config.trainer))]
+    device = device_of(settings)
+    if on_gpu := device.type == "cuda":
+        torch.cuda.set_device(device)
+    with _fellows(place, settings, watched=on_gpu):
+        backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+        distributed.init_process_group(backend, place.address, PATIENCE, place.world, place.rank)
+        try:
+            yield
+        finally:
+            distributed.destroy_process_group()
+
+
+@contextmanager
+def _fellows(place: Place, settings: TrainerSettings, watched: bool) -> Iterator[None]:
+    fellows = [_start(place, settings, local) for local in range(1, place.fellows + 1)]
+    left = threading.Event()
     try:
+        if not all(fellow.stdout and fellow.stdout.readline() for fellow in fellows):
+            raise RuntimeError("A rank did not start.")
+        if watched and fellows:
+            threading.Thread(target=_exit_if_stuck, args=(place, fellows, left), daemon=True).start()
         yield
         for fellow in fellows:
             fellow.wait(SECONDS_TO_LEAVE)
+    except RuntimeError as error:  # which is how a collective fails when a rank has gone
+        if failure := _failure(place, fellows, seconds=10):
+            raise UsageError(failure) from error
+        raise
     finally:
+        left.set()
         for fellow in fellows:
             fellow.kill()
             fellow.communicate()
 
 
-def _start(config: RunConfig, rank: int) -> subprocess.Popen:
-    variables = {**os.environ, "LOCAL_RANK": str(rank), "PYTHONPATH": os.pathsep.join(sys.path)}
-    fellow = subprocess.Popen(
-        [sys.executable, "-m", "opsarena.cli.join"], stdin=subprocess.PIPE, env=variables, text=True
-    )
-    print(json.dumps({"config": as_data(config), "trust_code": trusted() is None}), file=fellow.stdin, flush=True)
+def _start(place: Place, settings: TrainerSettings, local: int) -> subprocess.Popen:
+    variables = {**os.environ, "LOCAL_RANK": str(local), "PYTHONPATH": os.pathsep.join(sys.path)}
+    command, pipe = [sys.executable, "-m", "opsarena.cli.join"], subprocess.PIPE
+    fellow = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=variables, text=True)
+    own = place._replace(rank=place.rank + local, fellows=0)
+    print(json.dumps({"place": own, "accelerator": settings.accelerator}), file=fellow.stdin, flush=True)
     return fellow
+
+
+def _failure(place: Place, fellows: Sequence[subprocess.Popen], seconds: float) -> str | None:
+    """Names a rank that fails within so long."""
+    deadline = time.monotonic() + seconds
+    while fellows and time.monotonic() < deadline:
+        for rank, fellow in enumerate(fellows, start=place.rank + 1):
+            if status := fellow.poll():
+                cause = f"was killed by signal {-status}" if status < 0 else "failed, with the error above"
+                return f"Rank {rank} {cause}."
+        time.sleep(0.05)
+    return None
+
+
+def _exit_if_stuck(place: Place, fellows: Sequence[subprocess.Popen], left: threading.Event) -> None:
+    """NCCL goes on waiting for a rank that has died."""
+    while not left.is_set():
+        if (failure := _failure(place, fellows, seconds=1)) and not left.wait(SECONDS_TO_LEAVE):
+            print(f"Error: {failure} The last checkpoint is kept.", file=sys.stderr, flush=True)
+            os._exit(1)

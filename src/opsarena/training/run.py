@@ -3,34 +3,38 @@
 import gc
 import logging
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from opsarena import ranks
 from opsarena.algos.learner import Learner
-from opsarena.envs.seeds import VALIDATION
+from opsarena.envs.seeds import TEST, VALIDATION
 from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.errors import UsageError
 from opsarena.evaluation.evaluator import Evaluator
 from opsarena.folder import Job, RunFolder, require_unused
-from opsarena.parts import as_data
-from opsarena.policies.store import read_policy, save_policy
+from opsarena.parts import as_data, trusted
+from opsarena.policies.players import as_player
+from opsarena.policies.store import save_policy
 from opsarena.report.images import draw_learning_curve
 from opsarena.report.pages import write_run_report
 from opsarena.tracking.history import read_series
 from opsarena.tracking.logger import RunLogger, logger_class, tracking
-from opsarena.training import assembly
+from opsarena.training import assembly, sizes
 from opsarena.training.callbacks.completions import Completions
 from opsarena.training.callbacks.publisher import Publisher
 from opsarena.training.callbacks.stall_warnings import StallWarnings
 from opsarena.training.callbacks.validation import Validation
+from opsarena.training.choices import with_accelerator
 from opsarena.training.compatibility import require_compatible
-from opsarena.training.config import RunConfig, write_config
+from opsarena.training.config import RunConfig, parse_config, write_config
 from opsarena.training.devices import device_of, use_threads
 from opsarena.training.fit import chosen_options, fit
-from opsarena.training.launch import leads
+from opsarena.training.launch import place_of, process_group
+from opsarena.training.outside_code import FOR_TRAINING, trusting_config
 from opsarena.training.testing import Comparison, run_test, show
 
 log = logging.getLogger(__name__)
@@ -38,18 +42,21 @@ log = logging.getLogger(__name__)
 
 def train(config: RunConfig, folder: RunFolder | None = None, job: Job | None = None) -> RunFolder:
     """Train, test and report: in a new folder, or going on with whatever `folder` holds."""
-    config = assembly.self_contained(config, new=folder is None or not folder.config.exists())
-    if not leads(config.trainer):
-        return join(replace(config, run_dir=str(folder.path)) if folder else config)
+    config = with_accelerator(assembly.self_contained(config, new=folder is None or not folder.config.exists()))
+    with process_group(place := place_of(config.trainer), config.trainer):
+        return follow() if place.rank else _lead(config, folder, job)
+
+
+def _lead(config: RunConfig, folder: RunFolder | None, job: Job | None) -> RunFolder:
+    """As the first rank, which keeps the folder and the loggers."""
     use_threads(config.trainer)
     logger_class(config.logger)
     with ExitStack() as stack:
         logger, publisher = _learn(config, folder, job, stack)
         gc.collect()  # the trainer's cycles would keep its model in memory beside those under test
-        folder, result = logger.folder, None
+        folder, result = ranks.from_first(logger.folder), None
         if config.eval.episodes:
-            comparison = Comparison(config.env, config.eval, config.algo.cost_limits, runs=[folder])
-            result = run_test(comparison, folder, logger, device_of(config.trainer))
+            result = run_test(_comparison(config, folder), folder, logger, device_of(config.trainer))
         else:
             write_run_report(folder.report, config.label, None, read_series(folder.metrics), None)
             logger.upload(folder.report)
@@ -59,22 +66,34 @@ def train(config: RunConfig, folder: RunFolder | None = None, job: Job | None = 
     return folder
 
 
-def join(config: RunConfig) -> RunFolder:
-    """Take part in a run as one of its further ranks."""
-    if config.run_dir is None:
-        raise UsageError("Ranks that start apart need run_dir=FOLDER, in a place that they all can read.")
+def follow() -> RunFolder:
+    """Take part in a run as one of its further ranks, with the config that the first has settled on."""
+    data, trust, trains = ranks.from_first(({}, False, False))
+    config = parse_config(data)
     use_threads(config.trainer)
-    folder, device = RunFolder(Path(config.run_dir).expanduser().absolute()), device_of(config.trainer)
-    with closing(assembly.training_env(config)) as env:
-        if folder.checkpoint.exists():
-            policy = read_policy(folder.first, device, config.env)
-        else:
-            policy = assembly.initial_policy(config, env, device)
-            if config.init_from:
-                policy.load_weights(assembly.warm_weights(policy, env, config.init_from))
-        callbacks = [Validation(None, lambda: None)] if _validates(config) else []
-        fit(assembly.new_algorithm(config, policy, env), config, folder, chosen_options(config), callbacks, [])
+    with trusting_config(config, FOR_TRAINING, trust):
+        if trains:
+            _follow_training(config, RunFolder.open(str(config.run_dir)))
+            gc.collect()
+        folder = ranks.from_first(RunFolder(Path()))  # once the policies are saved
+        if config.eval.episodes:
+            with closing(_evaluator(config, TEST, config.eval.episodes)) as evaluator:
+                for name, saved in _comparison(config, folder).policies().items():
+                    assert isinstance(saved, Path)
+                    evaluator.test(name, partial(as_player, evaluator.load(saved)))
     return folder
+
+
+def _follow_training(config: RunConfig, folder: RunFolder) -> None:
+    with ExitStack() as stack:
+        env = stack.enter_context(closing(assembly.training_env(config)))
+        algorithm = assembly.new_algorithm(config, assembly.first_policy(config, folder), env)
+        save, callbacks = partial(_save, algorithm, folder), []
+        if _validates(config):
+            evaluator = stack.enter_context(closing(_evaluator(config, VALIDATION, config.eval.validation_episodes)))
+            callbacks.append(Validation(evaluator, keep_best=lambda: save(folder.best)))
+        fit(algorithm, config, folder, chosen_options(config), callbacks, [])
+        save(folder.final)
 
 
 def _learn(
@@ -85,22 +104,22 @@ def _learn(
         require_unused(config.run_dir)
     else:
         _hold(folder, outer)
-    device, options = device_of(config.trainer), chosen_options(config)
+    options = chosen_options(config)
     with ExitStack() as stack:
-        env = stack.enter_context(closing(assembly.training_env(config)))
+        env = stack.enter_context(closing(sizes.fitting_env(config, device_of(config.trainer))))
         require_compatible(config, env)
         evaluator = algorithm = None
         if config.eval.episodes:
-            evaluator = Evaluator(config.env, config.eval, VALIDATION, config.eval.validation_episodes, device)
-            stack.enter_context(closing(evaluator))
+            evaluator = stack.enter_context(closing(_evaluator(config, VALIDATION, config.eval.validation_episodes)))
         publisher = outer.enter_context(closing(Publisher(config))) if config.hub.repo else None
         if folder and folder.checkpoint.exists():
-            algorithm = assembly.new_algorithm(config, read_policy(folder.first, device, config.env), env)
+            algorithm = assembly.new_algorithm(config, assembly.first_policy(config, folder), env)
         elif not (folder and folder.final.exists()):
             folder, algorithm = _begin(config, folder, env, outer)
 
-        config = replace(config, run_dir=str(folder.path))
+        config = assembly.recorded(config, folder, algorithm and algorithm.policy)
         write_config(config, folder.config)
+        ranks.from_first((as_data(config), trusted() is None, algorithm is not None))
         logger = outer.enter_context(tracking(config.logger, folder, as_data(config), job))
         logger.upload(folder.config)
         if algorithm:
@@ -122,7 +141,7 @@ def _begin(config: RunConfig, folder: RunFolder | None, env: AnyBatch, outer: Ex
         _hold(folder, outer)
     elif folder.config.exists():
         log.warning("%s has no checkpoint, so it starts again from the beginning.", folder.path)
-    write_config(replace(config, run_dir=str(folder.path)), folder.config)
+    write_config(assembly.recorded(config, folder, policy), folder.config)
     save_policy(policy, folder.untrained, **notes)
     if warm:
         policy.load_weights(warm)
@@ -138,14 +157,11 @@ def _fit(
     evaluator: Evaluator | None,
     publisher: Publisher | None,
 ) -> None:
-    """As the first rank, which validates, warns, logs and keeps the folder."""
-
-    def save(place: Path) -> None:
-        save_policy(algorithm.policy, place, **assembly.notes_on(algorithm, folder))
-
     folder, env, spaces, progress = logger.folder, algorithm.env, algorithm.policy.spec.spaces, algorithm.progress
-    logger.env_steps = lambda: progress.env_steps
-    validation = Validation(evaluator, keep_best=lambda: save(folder.best)) if _validates(config) else None
+    logger.env_steps, save = lambda: progress.env_steps, partial(_save, algorithm, folder)
+    validation = (
+        Validation(evaluator, keep_best=lambda: save(folder.best)) if evaluator and _validates(config) else None
+    )
     completions = Completions(env) if isinstance(env, TextBatch) else None
     stalls = StallWarnings(continuous=config.model.kind != "language" and bool(spaces and spaces.spec.low))
     callbacks = list(filter(None, [validation, completions, stalls, publisher]))
@@ -157,6 +173,21 @@ def _fit(
     save(folder.final)
     if validation and validation.curve:
         draw_learning_curve(folder.curve, config.label, validation.measure, validation.curve, validation.baselines)
+
+
+def _save(algorithm: Learner, folder: RunFolder, place: Path) -> None:
+    """Every rank calls it, since each may hold a shard."""
+    with algorithm.policy.assembled():
+        if ranks.index() == 0:
+            save_policy(algorithm.policy, place, **assembly.notes_on(algorithm, folder))
+
+
+def _evaluator(config: RunConfig, stream: range, episodes: int) -> Evaluator:
+    return Evaluator(config.env, config.eval, stream, episodes, device_of(config.trainer))
+
+
+def _comparison(config: RunConfig, folder: RunFolder) -> Comparison:
+    return Comparison(config.env, config.eval, config.algo.cost_limits, runs=[folder])
 
 
 def _validates(config: RunConfig) -> bool:

@@ -10,13 +10,12 @@ from torch.utils.checkpoint import checkpoint
 from opsarena.policies.base import Terms
 from opsarena.policies.distribution import entropy_of, probabilities
 from opsarena.policies.llm.listed import Blank, Blanks
+from opsarena.policies.llm.memory import CHUNK_LOGITS
 from opsarena.policies.llm.readers import Reader
 from opsarena.policies.llm.sampler import blank_of
 from opsarena.policies.llm.samples import Sample
 from opsarena.policies.llm.tree import Span, TokenTree
 from opsarena.policies.llm.written import Allowed, NextToken
-
-CHUNK_LOGITS = 2**25  # the most that are held at once
 
 
 class Steps(NamedTuple):

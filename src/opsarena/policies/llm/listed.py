@@ -6,9 +6,10 @@ A choice's probability is the product, over the forks on its way, of a softmax o
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -86,26 +87,33 @@ class Blanks:
         self._distinct: dict[Blank, int] = {}
         self._places = [self._distinct.setdefault(blank, len(self._distinct)) for blank in blanks]
         self.spans = [span for blank in self._distinct for span in blank.spans]
+        self.options = [fork.options for blank in self._distinct for fork in blank.forks]  # after each span
 
     def log_probs(self, reader: Reader, outputs: Tensor, temperature: float) -> Tensor:
         """[blanks, most choices], from the `outputs` for `spans`. A choice with no rival has probability one."""
+        if not self.options:
+            return self.from_logits(torch.zeros(0, 0, device=reader.device), temperature)
+        widest = max(map(len, self.options))
+        padded = np.array([options + (-1,) * (widest - len(options)) for options in self.options])
+        distinct, columns = np.unique(padded.clip(min=0), return_inverse=True)
+        tokens, places, real = (torch.from_numpy(each).to(reader.device) for each in (distinct, columns, padded >= 0))
+        logits = reader.logits(outputs, tokens).gather(1, places.view(padded.shape))
+        return self.from_logits(torch.where(real, logits, IMPOSSIBLE), temperature)
+
+    def from_logits(self, logits: Tensor, temperature: float) -> Tensor:
+        """The same, from those of the `options`: [forks, most options], and `IMPOSSIBLE` past a fork's own."""
         width = max(len(blank.trie.tokens[blank.field]) for blank in self._distinct)
-        log_probs = torch.full((len(self._distinct), width), IMPOSSIBLE)
-        options: list[Tensor] = []
-        steps = []
+        certain, forks, steps = np.full((len(self._distinct), width), IMPOSSIBLE, dtype=np.float32), count(), []
         for blank, row in self._distinct.items():
-            log_probs[row, list(blank.legal)] = 0.0
-            for fork in blank.forks:
-                ways = enumerate(fork.choices)
-                steps += [(row, choice, len(options), option) for option, choices in ways for choice in choices]
-                options.append(torch.tensor(fork.options))
-        log_probs = log_probs.to(reader.device)
+            certain[row, list(blank.legal)] = 0.0
+            for fork, at in zip(blank.forks, forks, strict=False):
+                steps += [
+                    (row, choice, at, option) for option, choices in enumerate(fork.choices) for choice in choices
+                ]
+        log_probs = torch.from_numpy(certain).to(logits.device)
         if steps:
-            padded = torch.nn.utils.rnn.pad_sequence(options, True, -1).to(reader.device)
-            tokens, columns = padded.clamp(min=0).unique(return_inverse=True)
-            logits = reader.logits(outputs, tokens).gather(1, columns) / temperature
-            at_forks = torch.where(padded >= 0, logits, IMPOSSIBLE).log_softmax(dim=1)
-            rows, choice, fork_at, option = padded.new_tensor(steps).T
+            at_forks = (logits / temperature).log_softmax(dim=1)
+            rows, choice, fork_at, option = torch.tensor(steps, device=logits.device).T
             log_probs = log_probs.index_put((rows, choice), at_forks[fork_at, option], accumulate=True)
         return log_probs[self._places]
 

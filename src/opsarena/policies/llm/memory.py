@@ -1,85 +1,79 @@
-"""How much memory training a language model may use, and takes: worked out before any weight is loaded."""
+"""How much memory a language model takes: worked out from its config, before any weight is loaded."""
 
-from typing import Any
+from copy import deepcopy
+from typing import Any, NamedTuple
 
-import psutil
 import torch
+from peft import get_peft_model
 from transformers import AutoModelForCausalLM
-from transformers.pytorch_utils import Conv1D
 
 from opsarena.errors import UsageError
-from opsarena.policies.llm.learner import CHUNK_LOGITS
+from opsarena.memory import GB
+from opsarena.policies.llm.targets import LINEAR, lora_config
 from opsarena.policies.settings import LanguageSettings
 
-GB = 2**30
+CHUNK_LOGITS = 2**25  # the most that the loss holds at once
 FOUR_BIT_BYTES = 0.5 + 4 / 64  # and a float32 scale for each block of 64
 TRAINED_BYTES = 4 * 4  # in float32: the weight, its gradient and Adam's two moments
 LIBRARIES = 1.0 * GB
-PACK_TOKENS = {"cpu": 640, "cuda": 1024}
-CACHE_BYTES = {"cpu": 1 * GB, "cuda": 2 * GB}
-
-# `estimate` for some presets in `conf/model/` with its frozen weights in float32, in GB and rounded up.
-PRESETS = {"llama3_8b": 11, "gemma_2b": 6, "smollm2_360m": 5, "smollm2_135m": 3}
 
 
-def pack_tokens(settings: LanguageSettings, device: torch.device) -> int:
-    return settings.pack_tokens or PACK_TOKENS[device.type]
+class Workload(NamedTuple):
+    adapters: int = 1
+    writes: bool = True  # and does not only pick from lists
+    trains: bool = True
+    reference: bool = False  # it keeps one, for a KL penalty
+    shards: int = 1
 
 
-def cache_tokens(settings: LanguageSettings, config: Any, dtype: torch.dtype, device: torch.device) -> int:
-    """It does not depend on what is free, since how replies are batched decides which are drawn."""
-    return settings.cache_tokens or CACHE_BYTES[device.type] // _cached_bytes(config, dtype)
-
-
-def _cached_bytes(config: Any, dtype: torch.dtype) -> int:
-    """Of one token's keys and values."""
-    text = config.get_text_config()
-    heads = getattr(text, "num_attention_heads", 1)
-    width = getattr(text, "head_dim", None) or text.hidden_size // heads
-    return 2 * text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or heads) * width * dtype.itemsize
-
-
-def estimate(
-    config: Any, settings: LanguageSettings, dtype: torch.dtype, device: torch.device, adapters: int, writes: bool
-) -> float:
-    """Bytes: the weights, the optimiser's state, and the more of the learner's activations and the sampler's cache."""
+def skeleton(config: Any) -> Any:
+    """The model without its weights."""
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    layers = [module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear | Conv1D)]
-    shapes = [layer.weight.shape for layer in layers]
-    total, linear = model.num_parameters(), sum(shape.numel() for shape in shapes)
-    widths = sum(map(sum, shapes))  # of all their inputs and outputs
-    four_bit = settings.four_bit or hasattr(config, "quantization_config")
-    if settings.lora is None:
-        weights = total * (TRAINED_BYTES + 4.0)  # with a frozen copy
-    else:
-        weights = (total - linear) * dtype.itemsize + linear * (FOUR_BIT_BYTES if four_bit else dtype.itemsize)
-        weights += adapters * settings.lora.rank * widths * TRAINED_BYTES
-    text = config.get_text_config()
-    # The adapters work in float32. A layer that is being replayed also needs room for its gradients.
-    per_token = 4 * widths
-    if settings.checkpointing:
-        per_token = 2 * per_token / text.num_hidden_layers + dtype.itemsize * text.hidden_size * text.num_hidden_layers
-    tokens = pack_tokens(settings, device)
-    logits = writes * 4 * 4 * min(tokens * text.vocab_size, CHUNK_LOGITS)  # and the steps from them to the entropy
-    cache = (1 + writes) * cache_tokens(settings, config, dtype, device) * _cached_bytes(config, dtype)
-    unpacked = four_bit * 2 * 4 * max(shape.numel() for shape in shapes)
-    return LIBRARIES + weights + unpacked + max(tokens * per_token + logits, cache)
+        return AutoModelForCausalLM.from_config(deepcopy(config), trust_remote_code=False)
 
 
-def available(device: torch.device) -> int:
-    """Bytes that are free, counting what PyTorch holds but does not use."""
-    if device.type != "cuda":
-        return psutil.virtual_memory().available
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+class Footprint:
+    def __init__(self, config: Any, settings: LanguageSettings, workload: Workload) -> None:
+        model, self.text, self.workload = skeleton(config), config.get_text_config(), workload
+        shapes = [layer.weight.shape for layer in model.base_model.modules() if isinstance(layer, LINEAR)]
+        experts = [
+            weight.shape[1:] for name, weight in model.named_parameters() if "experts" in name and weight.ndim == 3
+        ]
+        self.total, self.linear = model.num_parameters(), sum(shape.numel() for shape in shapes)
+        self.largest = max(shape.numel() for shape in shapes)
+        # Of the inputs and outputs of all the linear maps that a token passes through.
+        self.widths = sum(map(sum, shapes)) + getattr(self.text, "num_experts_per_tok", 1) * sum(map(sum, experts))
+        self.adapted = 0
+        if settings.lora:
+            try:
+                with torch.device("meta"):
+                    adapted = get_peft_model(model, lora_config(model, settings.lora))
+            except ValueError as error:
+                raise UsageError(f"model.lora.targets={settings.lora.targets}: {error}") from error
+            self.adapted, _ = adapted.get_nb_trainable_parameters()
 
+    def cached_bytes(self, settings: LanguageSettings) -> int:
+        """Of one token's keys and values."""
+        text, heads = self.text, getattr(self.text, "num_attention_heads", 1)
+        width = getattr(text, "head_dim", None) or text.hidden_size // heads
+        keys = text.num_hidden_layers * (getattr(text, "num_key_value_heads", None) or heads) * width
+        return 2 * keys * getattr(torch, settings.dtype).itemsize
 
-def require_memory(name: str, needed: float, device: torch.device) -> None:
-    if needed <= (free := available(device)):
-        return
-    fitting = next((preset for preset, size in PRESETS.items() if size * GB <= free and size * GB < needed), None)
-    raise UsageError(
-        f"{name} needs about {needed / GB:.1f} GB, and {device} has {free / GB:.1f} GB free. "
-        f"Use model={fitting or 'mlp'}, which fits, or save memory with model.four_bit, model.checkpointing "
-        "and model.pack_tokens."
-    )
+    def peak(self, settings: LanguageSettings) -> float:
+        """In bytes, on each rank, for settings that leave nothing open. Sampling and learning take turns."""
+        assert settings.pack_tokens and settings.cache_tokens
+        work, itemsize, layers = self.workload, getattr(torch, settings.dtype).itemsize, self.text.num_hidden_layers
+        whole = (self.total - self.linear) * itemsize + self.linear * (
+            FOUR_BIT_BYTES if settings.four_bit else itemsize
+        )
+        trained = work.adapters * self.adapted if settings.lora else self.total
+        held = whole * bool(settings.lora) + trained * (TRAINED_BYTES + 4 * work.reference if work.trains else 4)
+
+        per_token = 4 * self.widths
+        if settings.checkpointing or not work.trains:  # one layer's, with room for its gradients; and each one's input
+            per_token = 2 * per_token / layers + work.trains * itemsize * self.text.hidden_size * layers
+        logits = work.writes * 4 * 4 * min(settings.pack_tokens * self.text.vocab_size, CHUNK_LOGITS)
+        learning = settings.pack_tokens * per_token + logits  # the logits, and the steps from them to the entropy
+        sampling = (1 + work.writes) * settings.cache_tokens * self.cached_bytes(settings) + whole * (work.shards > 1)
+        unpacked = bool(settings.four_bit) * 2 * 4 * self.largest
+        return LIBRARIES + held / work.shards + unpacked + max(learning, sampling)

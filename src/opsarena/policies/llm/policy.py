@@ -1,30 +1,39 @@
 """A language model as a policy. It meets only messages and tokens, whatever the environment."""
 
 import logging
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from opsarena import ranks
 from opsarena.envs.text.types import Choices, Turn
 from opsarena.errors import UsageError
-from opsarena.policies.base import Policy, PolicySpec, Scores, Terms
+from opsarena.policies.base import Policy, PolicySpec, Scores, Terms, Training
 from opsarena.policies.llm.chat import Chat
 from opsarena.policies.llm.critic import ValueHead
 from opsarena.policies.llm.guides import Guides
 from opsarena.policies.llm.learner import Pack, packs
 from opsarena.policies.llm.listed import Trie
-from opsarena.policies.llm.loading import load_model
-from opsarena.policies.llm.memory import cache_tokens, pack_tokens
+from opsarena.policies.llm.loading import load_config, load_model
+from opsarena.policies.llm.memory import Workload, skeleton
 from opsarena.policies.llm.readers import TreeReader, choose_reader
-from opsarena.policies.llm.samples import Request, Samples
+from opsarena.policies.llm.samples import Completion, Request, Sample, Samples
+from opsarena.policies.llm.sizing import sized
+from opsarena.policies.llm.targets import default_targets
 from opsarena.policies.llm.tuning import Adapters, AllWeights
 from opsarena.policies.moments import Total
 from opsarena.policies.settings import LanguageSettings
+
+if TYPE_CHECKING:
+    from opsarena.policies.llm.sharding import Shards
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +44,22 @@ class LanguagePolicy(Policy[Samples]):
     def __init__(self, spec: PolicySpec, device: torch.device) -> None:
         super().__init__(spec)
         assert isinstance(spec.model, LanguageSettings)
-        self.settings = settings = spec.model
-        self.remembers = settings.history > 0
-        self.copies = 1 if settings.share_parameters else len(spec.agents)
+        self.remembers = spec.model.history > 0
+        self.copies = 1 if spec.model.share_parameters else len(spec.agents)
+        self.shards: Shards | None = None
+        self._assembled: dict[str, Tensor] | None = None
 
-        base, self.tokenizer = load_model(settings, device, self.copies, spec.writes)
+        training, architecture = spec.training or Training(spec.model), load_config(spec.model.name)
+        settings = replace(training.model, name=spec.model.name)
+        if training.new and settings.lora and not settings.lora.targets:
+            settings.lora = replace(settings.lora, targets=default_targets(skeleton(architecture)))
+        workload = Workload(self.copies, spec.writes, bool(spec.training), training.reference, training.shards)
+        self.settings = settings = sized(settings, architecture, device, workload)
+        # What a saved policy keeps of those choices is what changes its replies. The rest are made anew on each device.
+        self.spec = replace(spec, model=replace(spec.model, four_bit=settings.four_bit, lora=settings.lora))
+        device = torch.device("cpu") if training.shards > 1 else device  # only its own shard may fit on a rank's GPU
+
+        base, self.tokenizer = load_model(settings, architecture, device)
         config, vocabulary = base.config.get_text_config(), base.get_output_embeddings().out_features
         if (settings.top_k or 0) > vocabulary:
             raise UsageError(f"model.top_k={settings.top_k} is more than the model's whole vocabulary.")
@@ -48,8 +68,7 @@ class LanguagePolicy(Policy[Samples]):
         self.guides = Guides(self.tokenizer, vocabulary, self.chat.end)
         self.trie = lru_cache(maxsize=1024)(partial(Trie, encode=self.chat.encode, end=self.chat.end))
         self.context = getattr(config, "max_position_embeddings", None) or np.inf
-        self.pack_tokens = pack_tokens(settings, device)
-        self.cache_tokens = cache_tokens(settings, base.config, base.dtype, device)
+        self.pack_tokens, self.cache_tokens = cast(int, settings.pack_tokens), cast(int, settings.cache_tokens)
         self.reader = choose_reader(base)
         if self.reader is not TreeReader:
             log.warning("%s cannot be packed exactly, so it takes the plain, slower path.", settings.name)
@@ -57,7 +76,13 @@ class LanguagePolicy(Policy[Samples]):
         self.tuning = Adapters(base, settings, self.copies) if settings.lora else AllWeights(base, settings)
         heads = range(self.copies if spec.values else 0)
         self.critics = nn.ModuleList(ValueHead(config.hidden_size, spec.values) for _ in heads).to(device)
-        self.train()  # activation checkpointing works only in training mode
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        """In training mode some routers draw their experts at random. Only activation checkpointing needs it."""
+        for module in self.modules():
+            module.training = bool(getattr(module, "activation_checkpointing", False))
+        return self
 
     def adapter_of(self, agent: int) -> int:
         return agent % self.copies
@@ -96,17 +121,58 @@ class LanguagePolicy(Policy[Samples]):
         return [torch.tensor(pack, device=self.device) for pack in rows]
 
     def score(self, decisions: Samples, terms: Terms) -> Scores:
+        steps, values = self(partial(self._steps_and_values, decisions, terms))
+        if self.shards and not torch.is_grad_enabled():
+            self.shards.reshard()
+        log_probs, entropy, reference_log_probs, kl, likeliest = steps[:, :, None]
+        present = torch.arange(log_probs.shape[2], device=self.device) < decisions.lengths(self.device)[..., None]
+        return Scores(log_probs, entropy, values, reference_log_probs, kl, present, likeliest)
+
+    def forward(self, compute: Callable[[], Any]) -> Any:
+        """Whatever needs the weights goes through here, where FSDP has its hooks."""
+        return compute()
+
+    def _steps_and_values(self, decisions: Samples, terms: Terms) -> tuple[Tensor, Tensor]:
         [adapter] = {self.adapter_of(sample.request.agent) for sample in decisions.samples}
         reference = self.reader(lambda: self.tuning.reference(adapter)) if terms.kl else None
         reader = decisions.reader or self.reader(lambda: self.tuning.tuned(adapter))
         temperature = self.spec.temperature if terms.tempered else 1.0
         steps, states = Pack(decisions.samples, temperature, terms).score(reader, reference)
-        log_probs, entropy, reference_log_probs, kl, likeliest = (column[:, None] for column in steps)
-        present = torch.arange(log_probs.shape[2], device=self.device) < decisions.lengths(self.device)[..., None]
-        return Scores(log_probs, entropy, self.values(states, adapter), reference_log_probs, kl, present, likeliest)
+        # Every rank must make a backward pass through the layers, even one whose replies had no rival.
+        nothing = 0 * states[0, 0] if self.shards else 0
+        return torch.stack(steps) + nothing, self.values(states, adapter).clone()
+
+    def shard(self, device: torch.device, half: bool) -> None:
+        from opsarena.policies.llm.sharding import Shards
+
+        self.shards = Shards(self, device, half and self.settings.lora is None)
+
+    def keep_pace(self, microbatches: int, terms: Terms) -> Iterator[Tensor]:
+        token = (self.chat.end,)
+        filler = Samples([Sample(Request(0, Turn([]), token), Completion(token, [0.0]))], np.zeros(1, dtype=np.int64))
+        missing = max(ranks.gather(microbatches)) - microbatches if self.shards else 0
+        return (0 * self.score(filler, terms).log_probs.sum() for _ in range(missing))
+
+    def gathered(self) -> AbstractContextManager:
+        return self.shards.gathered() if self.shards else nullcontext()
+
+    @contextmanager
+    def assembled(self) -> Iterator[None]:
+        @cache  # so that weights that are tied stay so
+        def on_the_first_rank(weight: Tensor) -> Tensor:
+            whole = ranks.whole(weight).detach()
+            return whole.cpu() if ranks.index() == 0 else whole.new_empty(0)
+
+        if self.shards:
+            self._assembled = {name: on_the_first_rank(weight) for name, weight in self.tuning.saved().items()}
+        try:
+            yield
+        finally:
+            self._assembled = None
 
     def keep_reference(self, base: bool) -> None:
         self.tuning.keep_reference(base)
+        self.train()
 
     def shift_values(self, errors: Tensor) -> None:
         for critic in self.critics:
@@ -120,7 +186,7 @@ class LanguagePolicy(Policy[Samples]):
         return self.tuning.weights() | self.critics.state_dict(prefix="critics.")
 
     def write_weights(self, folder: Path) -> None:
-        self.tuning.write(folder)
+        self.tuning.write(folder, self._assembled or self.tuning.saved())
         if self.settings.lora is None:
             self.tokenizer.save_pretrained(folder)
         if self.critics:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from torch import Tensor, nn
 from opsarena.policies.llm import attention
 from opsarena.policies.llm.attention import KeysAndValues, RowsPlan, TreePlan
 from opsarena.policies.llm.tree import Span, Tokens, TokenTree
+from opsarena.types import Ints
+
+CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 Stream = Callable[[Sequence[int], Sequence[int]], Tensor]
 """Given the rows that go on, in their new order, and the next token of each: the outputs for those tokens."""
@@ -19,6 +23,7 @@ Stream = Callable[[Sequence[int], Sequence[int]], Tensor]
 class Reader(ABC):
     """A model reading. An output is a row for one position, from which its `states` and `logits` follow.
 
+    The output head is applied only where it is asked for.
     With `pass_tokens` a reader may be asked again and again, and reads that many tokens at a time. Without, ask once.
     """
 
@@ -26,7 +31,10 @@ class Reader(ABC):
         """`activate` returns the model, once it has made the right adapter the active one."""
         self.activate, self.pass_tokens, self.model = activate, pass_tokens, activate()
         self.head, self.device = self.model.get_output_embeddings(), self.model.device
-        self.vocabulary = self.head.out_features
+        self.vocabulary, config = self.head.out_features, self.model.config.get_text_config()
+        self._cap = next(filter(None, (getattr(config, key, None) for key in CAPS)), None)
+        self._scale = _given(config, "logit_scale") * _given(config, "lm_head_multiplier")
+        self._scale /= _given(config, "logits_scaling")
 
     @property
     def remembered(self) -> int:
@@ -41,27 +49,34 @@ class Reader(ABC):
     def stream(self, prompts: Sequence[Tokens], room: int) -> Stream:
         """Continue prompts that have been read, by up to `room` tokens each."""
 
-    @abstractmethod
     def states(self, outputs: Tensor) -> Tensor:
         """The last hidden states."""
+        return outputs
 
-    @abstractmethod
     def logits(self, outputs: Tensor, tokens: Tensor | None = None) -> Tensor:
         """In float32, for `tokens` or else for the whole vocabulary."""
+        head = self.head
+        if type(head) is not nn.Linear:  # it has an adapter, or is quantised
+            self.activate()
+            logits = head(outputs).float()[:, slice(None) if tokens is None else tokens]
+        elif tokens is None:
+            logits = head(outputs).float()
+        else:
+            with torch.autocast(self.device.type, enabled=False):
+                logits = outputs.float() @ head.weight[tokens].float().T
+            logits = logits if head.bias is None else logits + head.bias[tokens]
+        logits = logits if self._scale == 1 else logits * self._scale
+        return self._cap * (logits / self._cap).tanh() if self._cap else logits
 
 
 class TreeReader(Reader):
-    """Reads each node once, and applies the output head only where it is asked to."""
+    """Reads each node once."""
 
     def __init__(self, activate: Callable[[], Any], pass_tokens: int | None = None) -> None:
         super().__init__(activate, pass_tokens)
         self._tree = TokenTree()
         self._cache: KeysAndValues | None = {} if pass_tokens else None
         self._outputs = torch.zeros(0, device=self.device)
-        config = self.model.config.get_text_config()
-        self._cap = getattr(config, "final_logit_softcapping", None)
-        self._scale = _given(config, "logit_scale") * _given(config, "lm_head_multiplier")
-        self._scale /= _given(config, "logits_scaling")
 
     @property
     def remembered(self) -> int:
@@ -91,34 +106,14 @@ class TreeReader(Reader):
 
         return advance
 
-    def states(self, outputs: Tensor) -> Tensor:
-        return outputs
-
-    def logits(self, outputs: Tensor, tokens: Tensor | None = None) -> Tensor:
-        head = self.head
-        if type(head) is not nn.Linear:  # it has an adapter, or is quantised
-            self.activate()
-            logits = head(outputs).float()[:, slice(None) if tokens is None else tokens]
-        elif tokens is None:
-            logits = head(outputs).float()
-        else:
-            with torch.autocast(self.device.type, enabled=False):
-                logits = outputs.float() @ head.weight[tokens].float().T
-            logits = logits if head.bias is None else logits + head.bias[tokens]
-        logits = logits if self._scale == 1 else logits * self._scale
-        return self._cap * (logits / self._cap).tanh() if self._cap else logits
-
     def _pass(self, tokens: list[list[int]], positions: list[list[int]], plan: TreePlan | RowsPlan) -> Tensor:
         input_ids, position_ids = torch.tensor([tokens, positions], device=self.device)
         body = self.activate().base_model
         return body(input_ids=input_ids, position_ids=position_ids, use_cache=False, plan=plan).last_hidden_state
 
 
-class PlainReader(Reader):
-    """The same answers from the model's ordinary forward pass, with a sequence for each leaf of the tree.
-
-    It keeps nothing from one pass to the next. An output is a hidden state followed by the logits.
-    """
+class SequenceReader(Reader):
+    """With a sequence for each leaf of the tree, as recurrent layers need. It writes over the model's own cache."""
 
     def read(self, spans: Sequence[Span]) -> Tensor:
         leaves: list[Tokens] = []
@@ -128,13 +123,68 @@ class PlainReader(Reader):
                 leaves.append(tokens)
             leaf_of[tokens] = len(leaves) - 1
         places = [(leaf_of[tokens], at) for tokens, count in spans for at in range(len(tokens) - count, len(tokens))]
-        leaf, position = torch.tensor(places, device=self.device).T
+        leaf, position = np.array(places).T
         size = max(1, self.pass_tokens // max(map(len, leaves))) if self.pass_tokens else len(leaves)
         outputs = []
         for start in range(0, len(leaves), size):
             own = leaf // size == start // size
             outputs.append(self._pass(leaves[start : start + size], leaf[own] - start, position[own]))
         return torch.cat(outputs)[(leaf // size).argsort(stable=True).argsort()]
+
+    def stream(self, prompts: Sequence[Tokens], room: int) -> Stream:
+        distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
+        tokens, mask = self._padded(list(distinct), "left")
+        cache, rows = self._cached_pass(tokens, mask, None).past_key_values, [distinct[prompt] for prompt in prompts]
+
+        def advance(order: Sequence[int], tokens: Sequence[int]) -> Tensor:
+            nonlocal mask, rows
+            if (kept := [rows[row] for row in order]) != list(range(len(mask))):
+                cache.reorder_cache(index := torch.tensor(kept, device=self.device))
+                mask = mask[index]
+            mask, rows = nn.functional.pad(mask, (0, 1), value=1), list(range(len(kept)))
+            return self._cached_pass(torch.tensor(tokens, device=self.device)[:, None], mask, cache).last_hidden_state[
+                :, 0
+            ]
+
+        return advance
+
+    def _pass(self, sequences: Sequence[Tokens], sequence: Ints, position: Ints) -> Tensor:
+        tokens, mask = self._padded(sequences, "right")
+        output = self.activate().base_model(input_ids=tokens, attention_mask=mask, use_cache=False)
+        return output.last_hidden_state[sequence, position]
+
+    def _cached_pass(self, tokens: Tensor, mask: Tensor, cache: Any) -> Any:
+        body, positions = self.activate().base_model, (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        for module in self._recomputing:  # or they would drop the cache
+            module.training = False
+        try:
+            return body(
+                input_ids=tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True
+            )
+        finally:
+            for module in self._recomputing:
+                module.training = True
+
+    @cached_property
+    def _recomputing(self) -> list[nn.Module]:
+        return [module for module in self.model.modules() if module.training]
+
+    def _padded(self, sequences: Sequence[Tokens], side: str) -> tuple[Tensor, Tensor]:
+        """The tokens, and the attention mask."""
+        longest = max(map(len, sequences))
+        rows = [
+            each + (-1,) * (longest - len(each)) if side == "right" else (-1,) * (longest - len(each)) + each
+            for each in sequences
+        ]
+        padded = torch.tensor(rows, device=self.device)
+        return padded.clamp(min=0), (padded >= 0).long()
+
+
+class PlainReader(SequenceReader):
+    """The model's ordinary forward pass and nothing else, by which the other readers are checked.
+
+    It keeps nothing from one pass to the next. An output is a hidden state followed by the logits.
+    """
 
     def stream(self, prompts: Sequence[Tokens], room: int) -> Stream:
         contexts = list(prompts)
@@ -151,14 +201,13 @@ class PlainReader(Reader):
     def logits(self, outputs: Tensor, tokens: Tensor | None = None) -> Tensor:
         return outputs[:, -self.vocabulary :][:, slice(None) if tokens is None else tokens]
 
-    def _pass(self, sequences: Sequence[Tokens], sequence: Tensor, position: Tensor) -> Tensor:
-        padded = nn.utils.rnn.pad_sequence(list(map(torch.tensor, sequences)), True, -1).to(self.device)
-        positions, which = position.unique(return_inverse=True)
+    def _pass(self, sequences: Sequence[Tokens], sequence: Ints, position: Ints) -> Tensor:
+        (tokens, mask), (positions, which) = self._padded(sequences, "right"), np.unique(position, return_inverse=True)
         output = self.activate()(
-            input_ids=padded.clamp(min=0),
-            attention_mask=(padded >= 0).long(),
+            input_ids=tokens,
+            attention_mask=mask,
             use_cache=False,
-            logits_to_keep=positions,
+            logits_to_keep=torch.from_numpy(positions).to(self.device),
             output_hidden_states=True,
         )
         logits = output.logits[sequence, which if output.logits.shape[1] == len(positions) else position]
@@ -167,28 +216,31 @@ class PlainReader(Reader):
 
 @torch.no_grad()
 def choose_reader(model: Any) -> type[Reader]:
-    """Switches the model to our attention if it supports that, and if a trial then agrees with its ordinary pass."""
-    if not attention.supports(model):
-        return PlainReader
-    words = torch.randint(
-        model.get_input_embeddings().num_embeddings, (30,), generator=torch.Generator().manual_seed(0)
-    )
+    """The quickest that the model supports, if a trial agrees with its ordinary pass. The tree's needs our attention."""
+    vocabulary = model.get_input_embeddings().num_embeddings
+    words = torch.randint(vocabulary, (30,), generator=torch.Generator().manual_seed(0))
     stem, left, right = (tuple(part.tolist()) for part in words.chunk(3))
-    spans = [Span(stem + left), Span(stem + right[:3]), Span(stem + right[:4])]
+    spans = [Span(stem + left), Span(stem + right[:3]), Span(stem + right[:4]), Span(stem + right[:5])]
     plain = PlainReader(lambda: model)
     expected, ordinary = plain.logits(plain.read(spans)), model.config._attn_implementation
-    model.set_attn_implementation(attention.IMPLEMENTATION)
-    try:
-        tree = TreeReader(lambda: model, pass_tokens=len(stem) + 2)
-        outputs = tree.read(spans[:2])
-        written = tree.stream([span.tokens for span in spans[:2]], room=1)([1], [right[3]])
-        error = float((tree.logits(torch.cat([outputs, written])) - expected).abs().max() / expected.abs().max())
-    except (RuntimeError, ValueError, TypeError, AttributeError, KeyError):  # its layers do not take the plan
-        error = torch.inf
-    if error <= (1e-3 if model.dtype == torch.float32 else 5e-2):
-        return TreeReader
-    model.set_attn_implementation(ordinary)
-    return PlainReader
+
+    def agrees(kind: type[Reader]) -> bool:
+        try:
+            reader = kind(lambda: model, pass_tokens=len(stem) + 2)
+            outputs, stream = reader.read(spans[:2]), reader.stream([span.tokens for span in spans[:2]], room=2)
+            found = reader.logits(torch.cat([outputs, stream([1], [right[3]]), stream([0], [right[4]])]))
+        except (RuntimeError, ValueError, TypeError, AttributeError, LookupError):  # its layers need other arguments
+            return False
+        return float((found - expected).abs().max() / expected.abs().max()) <= (
+            1e-3 if model.dtype == torch.float32 else 5e-2
+        )
+
+    if attention.supports(model):
+        model.set_attn_implementation(attention.IMPLEMENTATION)
+        if agrees(TreeReader):
+            return TreeReader
+        model.set_attn_implementation(ordinary)
+    return SequenceReader if agrees(SequenceReader) else PlainReader
 
 
 def _given(config: Any, factor: str) -> float:

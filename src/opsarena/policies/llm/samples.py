@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -76,5 +77,5 @@ class Samples:
 
     def log_probs(self, device: torch.device) -> Tensor:
         """[rows, 1, most steps], as they were sampled, and zero past a reply's end."""
-        steps = [torch.tensor(each.completion.log_probs, dtype=torch.float32) for each in self.samples]
-        return torch.nn.utils.rnn.pad_sequence(steps, batch_first=True)[:, None].to(device)
+        steps = list(zip_longest(*(each.completion.log_probs for each in self.samples), fillvalue=0.0))
+        return torch.tensor(steps, dtype=torch.float32, device=device).T[:, None].contiguous()

@@ -22,11 +22,9 @@ if TYPE_CHECKING:
 class Speaker:
     """A `TextRule`, greedy without a generator. It is good until the policy's weights change."""
 
-    def __init__(
-        self, policy: Policy, generator: torch.Generator | None, sampler: SamplerSettings | None = None
-    ) -> None:
+    def __init__(self, policy: Policy, generator: torch.Generator | None, sampler: LocalSampler | None = None) -> None:
         self.policy: LanguagePolicy = policy  # type: ignore[assignment]
-        self.sampler: LocalSampler = (sampler or SamplerSettings()).constructor("sampler")(policy)
+        self.sampler: LocalSampler = sampler or SamplerSettings().build(policy)
         self.generator = generator
         self.latest: list[Sample] = []  # for the agents who were active when it was last called
 

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
-from peft.tuners.lora import LoraLayer
+from peft import get_peft_model, get_peft_model_state_dict
+from peft.tuners.lora import Linear, LoraLayer
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
-from transformers.pytorch_utils import Conv1D
 
-from opsarena.errors import UsageError
+from opsarena.policies.llm.targets import lora_config
 from opsarena.policies.settings import LanguageSettings
 
 
@@ -26,27 +25,16 @@ class Adapters(nn.Module):
         super().__init__()
         assert settings.lora is not None
         self.names = ["default"] if count == 1 else [f"agent_{agent}" for agent in range(count)]
-        lora = LoraConfig(
-            task_type="CAUSAL_LM",
-            r=settings.lora.rank,
-            lora_alpha=settings.lora.alpha,
-            target_modules=settings.lora.targets or "all-linear",
-            fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.modules()),
-        )
         if settings.checkpointing:
             base.activation_checkpointing_enable({"use_reentrant": False, "context_fn": self._replayed_alike})
-        try:
-            self.model = get_peft_model(base, lora, self.names[0])
-        except ValueError as error:
-            raise UsageError(f"model.lora.targets={settings.lora.targets}: {error}") from error
+        self.model = get_peft_model(base, lora_config(base, settings.lora), self.names[0])
         for name in self.names[1:]:
             self.model.add_adapter(name, deepcopy(self.model.peft_config[self.names[0]]))
         self._layers = [module for module in base.modules() if isinstance(module, LoraLayer)]
         for layer in self._layers:
-            if type(layer.base_layer) is nn.Linear and layer.base_layer.weight.dtype == torch.float32:
+            if type(layer.base_layer) is nn.Linear and type(layer) is Linear:
                 layer.forward = partial(_fused_forward, layer)
-        self._trainable = {name: weight for name, weight in self.model.named_parameters() if ".lora_" in name}
-        self._frozen: list[Tensor] = []
+        self._unfreeze()
         self._references: list[list[str]] = [[] for _ in self.names]  # the adapters of each one's reference
         self._active: list[str] | None = None
         self.tuned(0)
@@ -57,15 +45,18 @@ class Adapters(nn.Module):
 
     def keep_reference(self, base: bool) -> None:
         """Freeze a copy of each adapter as it is now, unless the reference is the `base`, or no different from it."""
-        if base or not any(weight.any() for name, weight in self._trainable.items() if "lora_B" in name):
+        if base or not any(
+            weight.any() for name, weight in self.saved().items() if "lora_B" in name or "embedding_A" in name
+        ):
             return
+        own = self.saved()
         for index, name in enumerate(self.names):
             self._references[index] = [copy := f"reference_{name}"]
             self.model.add_adapter(copy, deepcopy(self.model.peft_config[name]))
             for key, weight in self.model.named_parameters():
-                if f".{copy}." in key:
-                    weight.data = self._trainable[key.replace(f".{copy}.", f".{name}.")].detach().clone()
-                    self._frozen.append(weight)
+                if copy in key.split("."):
+                    weight.requires_grad_(False).data = own[key.replace(f".{copy}", f".{name}")].detach().clone()
+        self._unfreeze()
         self._active = None
         self.tuned(0)
 
@@ -74,23 +65,31 @@ class Adapters(nn.Module):
 
     def weights(self) -> dict[str, Tensor]:
         """Each adapter's name, and then PEFT's for the weight."""
-        own = {name: weight.detach() for name, weight in self._trainable.items()}
+        own = {name: weight.detach() for name, weight in self.saved().items()}
         return {
             f"{name}.{key}": weight
             for name in self.names
             for key, weight in get_peft_model_state_dict(self.model, own, name, save_embedding_layers=False).items()
         }
 
-    def write(self, folder: Path) -> None:
+    def saved(self) -> dict[str, Tensor]:
+        """The same, by the model's own names."""
+        weights = self.model.named_parameters()
+        return {name: each for name, each in weights if ".lora_" in name and set(name.split(".")) & set(self.names)}
+
+    def folders(self, folder: Path) -> list[Path]:
         """PEFT's own layout: a shared adapter in `folder`, and an agent's in a folder under it."""
-        self.model.save_pretrained(folder, selected_adapters=self.names, save_embedding_layers=False)
+        return [folder / name.removeprefix("default") for name in self.names]
+
+    def write(self, folder: Path, saved: dict[str, Tensor]) -> None:
+        self.model.save_pretrained(folder, selected_adapters=self.names, save_embedding_layers=False, state_dict=saved)
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
 
     def read(self, folder: Path) -> dict[str, Tensor]:
         return {
             f"{name}.{key}": weight
-            for name in self.names
-            for key, weight in load_file(folder / name.removeprefix("default") / "adapter_model.safetensors").items()
+            for name, place in zip(self.names, self.folders(folder), strict=True)
+            for key, weight in load_file(place / "adapter_model.safetensors").items()
         }
 
     def merged(self, index: int) -> Any:
@@ -101,12 +100,12 @@ class Adapters(nn.Module):
         if names != self._active:
             self._active = names
             for layer in self._layers:
-                layer.set_adapter(names)
-            for weight in self._trainable.values():  # PEFT freezes the others, and would drop their pending gradients
-                weight.requires_grad_(True)
-            for weight in self._frozen:
-                weight.requires_grad_(False)
+                layer._active_adapter = names  # `set_adapter` would freeze the others, and drop their pending gradients
         return self.model.get_base_model()
+
+    def _unfreeze(self) -> None:
+        for weight in self.saved().values():
+            weight.requires_grad_(True)
 
     def _replayed_alike(self) -> tuple[AbstractContextManager, AbstractContextManager]:
         """Checkpointing replays a layer during the backward pass, when another adapter may be the active one."""
@@ -120,11 +119,16 @@ class Adapters(nn.Module):
 
 
 def _fused_forward(layer: Any, inputs: Tensor) -> Tensor:
-    """What PEFT's layer computes, with the adapter's product scaled and added by the same kernel."""
+    """What PEFT's layer computes, with the adapter's product scaled and added by the same kernel.
+
+    The adapter is kept in float32, and computes in the type of the weights under it.
+    """
     outputs = nn.functional.linear(inputs.flatten(0, -2), layer.base_layer.weight, layer.base_layer.bias)
     for name in layer.active_adapters:
-        narrow = nn.functional.linear(inputs.flatten(0, -2), layer.lora_A[name].weight)
-        outputs = torch.addmm(outputs, narrow, layer.lora_B[name].weight.T, alpha=layer.scaling[name])
+        down, up = (each[name].weight.to(inputs.dtype) for each in (layer.lora_A, layer.lora_B))
+        outputs = torch.addmm(
+            outputs, nn.functional.linear(inputs.flatten(0, -2), down), up.T, alpha=layer.scaling[name]
+        )
     return outputs.view(*inputs.shape[:-1], -1)
 
 
@@ -134,7 +138,6 @@ class AllWeights(nn.Module):
         if settings.checkpointing:
             base.activation_checkpointing_enable({"use_reentrant": False})
         self.model = base.requires_grad_(True)
-        self._originals: list[Any] = []  # in a list, so that it is no part of this module
 
     def tuned(self, index: int) -> Any:
         return self.model
@@ -143,16 +146,19 @@ class AllWeights(nn.Module):
 
     def keep_reference(self, base: bool) -> None:
         """No weight is frozen, so the reference is always a copy of them all as they are now."""
-        self._originals = [deepcopy(self.model).requires_grad_(False)]
+        self.original = deepcopy(self.model).requires_grad_(False)
 
     def reference(self, index: int) -> Any:
-        return self._originals[0].to(self.model.device)
+        return self.original
 
     def weights(self) -> dict[str, Tensor]:
         return {name: weight.detach() for name, weight in self.model.named_parameters()}
 
-    def write(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
+    def saved(self) -> dict[str, Tensor]:
+        return self.model.state_dict(keep_vars=True)
+
+    def write(self, folder: Path, saved: dict[str, Tensor]) -> None:
+        self.model.save_pretrained(folder, state_dict={name: weight.detach() for name, weight in saved.items()})
 
     def read(self, folder: Path) -> dict[str, Tensor]:
         options = {"dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}

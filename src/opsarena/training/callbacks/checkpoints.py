@@ -9,11 +9,15 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from opsarena.algos import ranks
+from opsarena import ranks
 from opsarena.errors import Stopped
 from opsarena.files import replacing
 from opsarena.folder import RunFolder
+from opsarena.rollouts.remote import SamplingFailed
 from opsarena.training.config import RunConfig
+
+# Slurm can send SIGUSR1 before a job's time is up. Windows has none.
+STOPPING_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGUSR1")]
 
 
 class Checkpoints(Checkpoint):
@@ -26,7 +30,7 @@ class Checkpoints(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, algorithm: Any) -> None:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in STOPPING_SIGNALS:
                 signal.signal(number, self._note_signal)
 
     def on_train_batch_end(self, trainer: Trainer, algorithm: Any, *_: Any) -> None:
@@ -35,6 +39,10 @@ class Checkpoints(Checkpoint):
 
     def on_train_epoch_end(self, trainer: Trainer, algorithm: Any) -> None:
         self._between_iterations(trainer, algorithm, epoch_ended=True)
+
+    def on_exception(self, trainer: Trainer, algorithm: Any, exception: BaseException) -> None:
+        if isinstance(exception, SamplingFailed) and algorithm.progress.iterations:
+            self._save(trainer, algorithm.progress.env_steps)
 
     def _between_iterations(self, trainer: Trainer, algorithm: Any, epoch_ended: bool) -> None:
         own = self._signal, time.monotonic() - self._saved > self.settings.checkpoint_seconds, trainer.should_stop

@@ -13,10 +13,11 @@ from rich.progress import Progress as Display
 from opsarena.algos.progress import Progress
 
 LINES_IN_A_LOG = 10
+LONGEST_SILENCE = 30  # seconds
 
 
 class BudgetBar(ProgressBar):
-    """Live in a terminal; elsewhere, a line for each tenth of training."""
+    """Live in a terminal; elsewhere, a line for each tenth of training, and more if those are far apart."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -25,7 +26,7 @@ class BudgetBar(ProgressBar):
         self._display = Display(*columns, console=self._console, disable=not self._console.is_terminal)
         self._task = self._display.add_task("", total=1.0)
         self._began = 0.0, 0.0
-        self._lines = 0
+        self._lines, self._printed = 0, -float("inf")
 
     def on_train_start(self, trainer: Trainer, algorithm: Any) -> None:
         self._began = time.monotonic(), algorithm.progress.fraction
@@ -50,8 +51,9 @@ class BudgetBar(ProgressBar):
                 parts.append(f"{label} {latest[key]:.4g}")
         text = "  ".join(parts)
         self._display.update(self._task, completed=fraction, description=text)
-        if self._display.disable and int(fraction * LINES_IN_A_LOG) > self._lines:
-            self._lines = int(fraction * LINES_IN_A_LOG)
+        lines, now = int(fraction * LINES_IN_A_LOG), time.monotonic()
+        if self._display.disable and (lines > self._lines or now - self._printed > LONGEST_SILENCE):
+            self._lines, self._printed = lines, now
             self._console.print(f"training {text}", markup=False, soft_wrap=True)
 
     def on_exception(self, trainer: Trainer, algorithm: Any, exception: BaseException) -> None:

@@ -7,9 +7,11 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
+from opsarena import ranks
 from opsarena.algos.progress import Metrics, Progress
 from opsarena.envs.episode_stats import Episodes
 from opsarena.envs.limits import excess
+from opsarena.evaluation.evaluator import Evaluator
 from opsarena.evaluation.results import known_means, measure_of
 from opsarena.evaluation.statistics import interval
 from opsarena.policies.base import Policy
@@ -18,12 +20,13 @@ log = logging.getLogger(__name__)
 
 
 class Validation(Callback):
-    """At the start, and at the end of each epoch. The first rank plays, and the others have no `evaluator`."""
+    """At the start, and at the end of each epoch. The ranks share the episodes, and all reach the same verdict."""
 
-    def __init__(self, evaluator: Any, keep_best: Callable[[], None]) -> None:
+    def __init__(self, evaluator: Evaluator, keep_best: Callable[[], None]) -> None:
         self.evaluator, self.keep_best = evaluator, keep_best
-        players = evaluator.baselines if evaluator else {}
-        self._played = {name: evaluator.play(players[name]) for name in players if name not in ("planner", "oracle")}
+        players = {} if ranks.index() else evaluator.baselines
+        played = {name: evaluator.play(players[name]) for name in players if name not in ("planner", "oracle")}
+        self._played = ranks.from_first(played)
         self.measure = measure_of(*self._played.values())
         self.curve: list[dict[str, float]] = []
         self.best = [-math.inf, -math.inf]
@@ -37,8 +40,7 @@ class Validation(Callback):
             self.on_train_epoch_end(trainer, algorithm)
 
     def on_train_epoch_end(self, trainer: Trainer, algorithm: Any) -> None:
-        metrics = self.run(algorithm.policy, algorithm.progress) if self.evaluator else {}
-        algorithm.report(trainer.strategy.broadcast(metrics))
+        algorithm.report(self.run(algorithm.policy, algorithm.progress))
 
     def run(self, policy: Policy, progress: Progress) -> Metrics:
         episodes = self.evaluator.play_policy(policy)

@@ -1,7 +1,7 @@
 """What the ranks of a distributed run share. With one process, each of these is a no-op."""
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as distributed
@@ -12,6 +12,14 @@ T = TypeVar("T")
 
 def is_distributed() -> bool:
     return distributed.is_available() and distributed.is_initialized()
+
+
+def index() -> int:
+    return distributed.get_rank() if is_distributed() else 0
+
+
+def count() -> int:
+    return distributed.get_world_size() if is_distributed() else 1
 
 
 def total(tensor: Tensor) -> Tensor:
@@ -26,9 +34,26 @@ def gather(value: T) -> list[T]:
     """Every rank's `value`, in rank order."""
     if not is_distributed():
         return [value]
-    values = [value] * distributed.get_world_size()
+    values = [value] * count()
     distributed.all_gather_object(values, value)
     return values
+
+
+def from_first(value: T) -> T:
+    """The first rank's `value`. The others wait for it."""
+    values = [value]
+    if is_distributed():
+        distributed.broadcast_object_list(values, src=0)
+    return values[0]
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "full_tensor")  # a `DTensor`, whose module takes long to import
+
+
+def whole(tensor: Any) -> Tensor:
+    """With all of its shards, if it has any."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def copy_from_first(tensors: Iterable[Tensor]) -> None:
@@ -38,10 +63,12 @@ def copy_from_first(tensors: Iterable[Tensor]) -> None:
 
 
 def total_gradients(parameters: Iterable[Tensor]) -> None:
-    """Sum the gradients in one message. A parameter that no rank used is left without one."""
-    if not is_distributed():
+    """Sum the gradients in one message. A parameter that no rank used is left without one.
+
+    Those of sharded parameters were summed during the backward pass.
+    """
+    if not is_distributed() or not (parameters := [each for each in parameters if not is_sharded(each)]):
         return
-    parameters = list(parameters)
     used = parameters[0].new_tensor([parameter.grad is not None for parameter in parameters])
     gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
     message = total(torch.cat([used, *(gradient.flatten() for gradient in gradients)]))

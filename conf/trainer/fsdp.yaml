@@ -1,0 +1,6 @@
+defaults:
+  - ddp
+  - _self_
+
+strategy: fsdp
+precision: bf16-mixed

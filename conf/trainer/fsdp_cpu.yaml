@@ -1,0 +1,5 @@
+defaults:
+  - ddp_cpu
+  - _self_
+
+strategy: fsdp

@@ -1,0 +1,1 @@
+total_steps: 51_200

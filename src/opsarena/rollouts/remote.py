@@ -1,0 +1,73 @@
+"""Rollouts that a server samples: they may fail, and they may be played while the learner updates."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, TypeVar
+
+from opsarena import ranks
+from opsarena.envs.episode_stats import Episodes
+from opsarena.errors import UsageError
+from opsarena.policies.settings import VllmSettings
+from opsarena.rollouts.collector import RolloutCollector
+
+T = TypeVar("T")
+Counts = tuple[int, int, list[Episodes]]
+
+
+class ServerError(UsageError):
+    """A server cannot be used, and retries are over."""
+
+
+class SamplingFailed(UsageError):
+    """Every rank raises it at once, before the iteration has changed anything, so a checkpoint can be saved."""
+
+
+class RemoteRollouts:
+    """With a lag, the next rollout is played during this one's update, and is over before the iteration is.
+
+    So nothing runs while callbacks do, and no rollout is more than one iteration old. A checkpoint holds the
+    collector as it was after the last rollout that was trained on; a resumed run plays the next one again.
+    """
+
+    def __init__(self, collector: RolloutCollector, settings: VllmSettings, folder: Path) -> None:
+        self.collector, self.settings, self.folder = collector, settings, folder
+        self.lag = 0  # of the latest rollout
+        self._thread = ThreadPoolExecutor(1)
+        self._ahead: Future | None = None
+        self._counts: Counts | None = None
+        self._state: dict[str, Any] | None = None  # the collector's, after the last rollout that was trained on
+        self._played: dict[str, Any] | None = None  # and after the one that is being trained on
+
+    def load(self) -> None:
+        """Have the servers sample from the policy as it is now."""
+        self.collector.sampler.load(self.folder)
+
+    def next(self, play: Callable[[], T]) -> T:
+        self.lag, self._state = int(self._ahead is not None), self._state or deepcopy(self.collector.state_dict())
+        failure = None
+        try:
+            rollout = self._ahead.result() if self._ahead else play()
+        except ServerError as error:
+            failure = str(error)
+        if failure := next(filter(None, ranks.gather(failure)), None):
+            raise SamplingFailed(failure)
+        self._counts, self._played = self.collector.take_counts(), deepcopy(self.collector.state_dict())
+        self._ahead = self._thread.submit(play) if self.settings.max_lag else None
+        return rollout
+
+    def take_counts(self) -> Counts:
+        """Of the rollout that has now been trained on. It ends the iteration."""
+        if self._counts is None:  # the algorithm collected by itself
+            return self.collector.take_counts()
+        wait([self._ahead] if self._ahead else [])
+        counts, self._counts, self._state = self._counts, None, self._played
+        return counts
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state or self.collector.state_dict()
+
+    def close(self) -> None:
+        self.collector.sampler.close()
+        self._thread.shutdown()

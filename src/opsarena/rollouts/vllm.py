@@ -1,0 +1,163 @@
+"""A sampler that sends token ids to stock vLLM servers."""
+
+import json
+import shutil
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from itertools import count
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opsarena import ranks
+from opsarena.envs.text.constraints import grammar_of
+from opsarena.envs.text.types import JsonSchema, Regex, Turn
+from opsarena.policies.base import Terms
+from opsarena.policies.distribution import IMPOSSIBLE
+from opsarena.policies.llm.listed import Blank, Blanks
+from opsarena.policies.llm.policy import LanguagePolicy
+from opsarena.policies.llm.sampler import Draft, LocalSampler
+from opsarena.policies.llm.samples import Completion, Request, Sample, Samples
+from opsarena.policies.llm.tree import Tokens
+from opsarena.policies.settings import VllmSettings
+from opsarena.rollouts.remote import ServerError
+from opsarena.rollouts.vllm_client import Adapter, VllmClient
+
+QUESTION = "Why is the sky blue?"
+ANSWER = "Air scatters short waves of light more than long ones, so 5 times as much blue as red reaches us from above."
+MOST_OPTIONS = 20  # whose log-probabilities a stock server gives for one position
+
+
+class VllmSampler(LocalSampler):
+    """The servers write replies, and give the odds among listed ones. Only values need the learner's model."""
+
+    def __init__(self, policy: LanguagePolicy, settings: VllmSettings) -> None:
+        super().__init__(policy)
+        self.client = VllmClient(settings, tempered=self.temperature != 1)
+        self._threads = ThreadPoolExecutor(settings.concurrency)
+        self._adapters: list[Adapter] = []
+        self._folder: Path | None = None
+
+    def load(self, folder: Path) -> None:
+        """Write the adapters under `folder`, as they now are, and drop the last ones. Every rank must call it."""
+        policy, name = self.policy, ranks.gather(f"opsarena-{uuid4().hex}")[0]  # by now no rank is sampling
+        self._folder = folder
+        self._unload()
+        with policy.assembled():
+            if ranks.index() == 0:
+                policy.write_weights(folder / name)
+        for index, place in enumerate(policy.tuning.folders(folder / name)):
+            self._adapters.append(Adapter(f"{name}-{index}", place, *self._probe(index)))
+        ranks.gather(None)
+
+    def rollout(self) -> AbstractContextManager:
+        return super().rollout() if self.policy.spec.values else nullcontext()
+
+    def close(self) -> None:
+        self.client.stop_retrying()
+        self._threads.shutdown(cancel_futures=True)
+        self._unload()
+        self.client.close()
+
+    def _unload(self) -> None:
+        adapters, self._adapters = self._adapters, []
+        if ranks.index() == 0:
+            for adapter in adapters:
+                self.client.unload(adapter)
+            if self._folder and self._folder.exists():
+                shutil.rmtree(self._folder)
+
+    @torch.no_grad()
+    def _probe(self, adapter: int) -> tuple[Tokens, list[float]]:
+        """A text, and the learner's log-probabilities of its answer, which a server has to match."""
+        messages = [{"role": "user", "content": QUESTION}]
+        prompt, answer = tuple(self.policy.chat.prompt(messages)), tuple(self.policy.chat.encode(ANSWER))
+        sample = Sample(Request(adapter, Turn(messages), prompt), Completion(answer, [0.0] * len(answer)))
+        scores = self.policy.score(Samples([sample], np.zeros(1, dtype=np.int64)), Terms(tempered=False))
+        return prompt + answer, scores.log_probs.flatten().tolist()
+
+    def _fits(self, rows: int, request: Request) -> bool:
+        return True  # the servers make their own batches
+
+    def _completed(self, adapter: int, bodies: Sequence[dict[str, Any]]) -> list[list[dict[str, Any]]]:
+        def complete(turn: int, body: dict[str, Any]) -> list[dict[str, Any]]:
+            return self.client.complete(self._adapters[adapter], turn, **body)
+
+        return list(self._threads.map(complete, count(ranks.index()), bodies))
+
+    def _field_log_probs(self, adapter: int, each: Sequence[Blank]) -> Tensor:
+        """The server is asked about each fork of the trie, so the distribution is the exact one here too."""
+        blanks = Blanks(each)
+        parts = [
+            (fork, start, span.tokens, options[start : start + MOST_OPTIONS])
+            for fork, (span, options) in enumerate(zip(blanks.spans, blanks.options, strict=True))
+            for start in range(0, len(options), MOST_OPTIONS)
+        ]
+        once = {"max_tokens": 1, "temperature": 1.0}
+        bodies = [
+            once | {"prompt": tokens, "logprob_token_ids": some, "logprobs": len(some)} for *_, tokens, some in parts
+        ]
+        logits = np.full((len(blanks.options), max(map(len, blanks.options), default=0)), IMPOSSIBLE, dtype=np.float32)
+        for (fork, start, _, some), [choice] in zip(parts, self._completed(adapter, bodies), strict=True):
+            [found] = choice["logprobs"]["top_logprobs"]
+            if not all(f"token_id:{token}" in found for token in some):
+                raise ServerError("Listed replies need a vLLM that takes logprob_token_ids. Upgrade it.")
+            logits[fork, start : start + len(some)] = [found[f"token_id:{token}"] for token in some]
+        return blanks.from_logits(torch.from_numpy(logits), self.temperature)
+
+    def _write(self, adapter: int, requests: Sequence[Request], generator: torch.Generator | None) -> list[Completion]:
+        """Replies to the same prompt are one request."""
+        groups = defaultdict(list)
+        for row, request in enumerate(requests):
+            groups[request.prompt, request.turn.constraint].append(row)
+        seeds = torch.randint(2**31, (len(groups),), generator=generator).tolist()
+        sampling = {
+            "max_tokens": self.settings.max_new_tokens,
+            "temperature": self.temperature if generator else 0.0,
+            "stop_token_ids": sorted(self.policy.chat.stops),
+            "logprobs": 0,
+        }
+        bodies = [
+            sampling | {"prompt": prompt, "n": len(rows), "seed": seed, "structured_outputs": self._grammar(constraint)}
+            for ((prompt, constraint), rows), seed in zip(groups.items(), seeds, strict=True)
+        ]
+        choices = {
+            row: choice
+            for rows, written in zip(groups.values(), self._completed(adapter, bodies), strict=True)
+            for row, choice in zip(rows, written, strict=True)
+        }
+        return [self._completion(request, choices[row]) for row, request in enumerate(requests)]
+
+    def _grammar(self, constraint: Any) -> dict[str, str] | None:
+        """In the dialect that only llguidance reads, so that the server's masks are ours."""
+        if not isinstance(constraint, Regex | JsonSchema):
+            return None
+        if self.policy.chat.end != self.policy.tokenizer.eos_token_id:
+            raise ServerError(
+                "vLLM would end a confined reply with another token than this model's template does. Use "
+                "sampler=local for a regex or a JSON schema."
+            )
+        [grammar] = json.loads(grammar_of(constraint))["grammars"]
+        rules = grammar.get("lark_grammar") or f"start: %json {json.dumps(grammar['json_schema'])}"
+        return {"grammar": f"%llguidance {{}}\n{rules}"}
+
+    def _completion(self, request: Request, choice: dict[str, Any]) -> Completion:
+        """The constraint is followed again here, since the loss needs the tokens that it allowed at each step."""
+        draft, chat = Draft(request, self._guide(request)), self.policy.chat
+        for token, log_prob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
+            bits = draft.guide.allowed() if draft.guide else None
+            if bits is not None and not bits[token // 8] >> token % 8 & 1:
+                raise ServerError(
+                    "vLLM wrote a token that the constraint forbids. Start it with "
+                    "--structured-outputs-config.backend guidance, or use sampler=local."
+                )
+            draft.add(token, log_prob, bits, -log_prob, chat)  # on average, that is the entropy
+            if draft.ended:
+                break
+        return draft.completion()

@@ -1,0 +1,173 @@
+"""Calls to stock vLLM servers, which are retried for a while."""
+
+import logging
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import httpx
+import numpy as np
+
+from opsarena.policies.llm.tree import Tokens
+from opsarena.policies.settings import VllmSettings
+from opsarena.rollouts.remote import ServerError
+
+log = logging.getLogger(__name__)
+
+LONGEST_PAUSE = 10.0  # seconds between two tries
+QUICK = 10.0  # seconds for a call that needs no model
+# Whatever a request leaves out, the server takes from the model's `generation_config.json`.
+UNFILTERED = {
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+
+
+class Adapter(NamedTuple):
+    """One version of one adapter. No other ever has its name or its folder, so no reply can come from another."""
+
+    name: str
+    folder: Path
+    probe: Tokens
+    expected: Sequence[float]  # the learner's log-probabilities of the probe's last tokens
+
+
+class Unavailable(Exception):
+    """Worth another try."""
+
+
+class VllmClient:
+    """Several threads may call at once. A server is given an adapter when it is first asked to use it."""
+
+    def __init__(self, settings: VllmSettings, tempered: bool) -> None:
+        self.settings, self.tempered = settings, tempered
+        self.urls = [url.removesuffix("/v1") for url in settings.url]
+        headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
+        limits = httpx.Limits(max_connections=None)
+        self._http = httpx.Client(headers=headers, timeout=settings.timeout, limits=limits)
+        self._loaded: set[tuple[str, str]] = set()  # a URL, and an adapter's name
+        self._locks = {url: threading.Lock() for url in self.urls}
+        self._failed: defaultdict[str, float] = defaultdict(float)  # when each last did, if it has not answered since
+        self._closed = threading.Event()
+        for url in self.urls:
+            try:
+                self._checked(url, self._send("GET", url, "models", timeout=QUICK))
+            except Unavailable as error:
+                raise ServerError(
+                    f"There is no vLLM server at {url} ({error}). Start it, or set sampler.url."
+                ) from error
+
+    def complete(self, adapter: Adapter, turn: int, **request: Any) -> list[dict[str, Any]]:
+        """The reply's `choices`. `turn` deals requests out among the servers, and a retry goes to the next one."""
+        deadline = None
+        for attempt in count():
+            healthy = [url for url in self.urls if time.time() - self._failed[url] > LONGEST_PAUSE] or self.urls
+            url = healthy[(turn + attempt) % len(healthy)]
+            try:
+                self._load(url, adapter)
+                choices = self._choices(url, adapter, request)
+            except Unavailable as error:
+                self._loaded.discard((url, adapter.name))  # it may come back as another server
+                if not self._failed[url]:
+                    log.warning("The vLLM server at %s failed (%s). Trying again.", url, error)
+                self._failed[url], deadline = time.time(), deadline or time.monotonic() + self.settings.retry_seconds
+                if (left := deadline - time.monotonic()) <= 0 or self._closed.wait(
+                    min(2**attempt / 10, LONGEST_PAUSE, left)
+                ):
+                    raise ServerError(
+                        f"The vLLM server at {url} is still failing ({error}) after sampler.retry_seconds="
+                        f"{self.settings.retry_seconds:g}. Restart it, or set another sampler.url."
+                    ) from error
+            else:
+                self._failed[url] = 0.0
+                return choices
+        raise AssertionError
+
+    def unload(self, adapter: Adapter) -> None:
+        """One that a server never had, or lost by restarting, is gone already."""
+        for url in self.urls:
+            self._loaded.discard((url, adapter.name))
+            with suppress(Unavailable):
+                self._send("POST", url, "unload_lora_adapter", json={"lora_name": adapter.name}, timeout=QUICK)
+
+    def stop_retrying(self) -> None:
+        self._closed.set()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def _load(self, url: str, adapter: Adapter) -> None:
+        failed = self._failed[url]
+        with self._locks[url]:
+            if (url, adapter.name) in self._loaded:
+                return
+            if self._failed[url] > failed:  # while this thread waited; each would sit out a time-out in turn
+                raise Unavailable("no answer")
+            body = {"lora_name": adapter.name, "lora_path": str(adapter.folder)}
+            response = self._send("POST", url, "load_lora_adapter", json=body, final=(500,))
+            if not response.is_success and "already been loaded" not in response.text:  # by another rank
+                raise ServerError(
+                    f"The vLLM server at {url} cannot load the adapter: {_message(response)}. It needs --enable-lora, "
+                    f"a --max-lora-rank of model.lora.rank or more, VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, and to "
+                    f"read {adapter.folder.parent}."
+                )
+            self._require_agreement(url, adapter)
+            self._loaded.add((url, adapter.name))
+
+    def _require_agreement(self, url: str, adapter: Adapter) -> None:
+        """Read the probe, and write one token that is forced: its log-probability shows which kind the server gives."""
+        request = {"prompt": adapter.probe, "echo": True, "max_tokens": 1, "allowed_token_ids": adapter.probe[-1:]}
+        [choice] = self._choices(url, adapter, request | {"logprobs": 0, "temperature": 1.0})
+        *read, forced = choice["logprobs"]["token_logprobs"]
+        gap = float(np.abs(np.subtract(read[-len(adapter.expected) :], adapter.expected)).mean())
+        if not gap <= self.settings.max_gap:
+            raise ServerError(f"{url}: {self.settings.too_far(gap)}")
+        if self.tempered and abs(forced) > 1e-4:
+            raise ServerError(
+                f"The vLLM server at {url} leaves algo.temperature out of its log-probabilities. Start it with "
+                "--logprobs-mode processed_logprobs."
+            )
+
+    def _choices(self, url: str, adapter: Adapter, request: dict[str, Any]) -> list[dict[str, Any]]:
+        body = {"model": adapter.name, "return_token_ids": True, "return_tokens_as_token_ids": True}
+        response = self._send("POST", url, "completions", json=body | UNFILTERED | request)
+        if response.status_code == httpx.codes.NOT_FOUND:
+            raise Unavailable("it has lost the adapter, as it would by restarting")
+        choices = self._checked(url, response).get("choices")
+        if not choices or any(choice.get("finish_reason") not in ("stop", "length") for choice in choices):
+            raise Unavailable("it gave up on a request")
+        return choices
+
+    def _send(self, method: str, url: str, route: str, final: Sequence[int] = (), **options: Any) -> httpx.Response:
+        """A fault of the server's is worth another try, unless its status is among the `final` ones."""
+        try:
+            response = self._http.request(method, f"{url}/v1/{route}", **options)
+        except httpx.TransportError as error:
+            raise Unavailable("time-out" if isinstance(error, httpx.TimeoutException) else "no connection") from error
+        if (response.is_server_error or response.status_code == 429) and response.status_code not in final:
+            raise Unavailable(_message(response))
+        return response
+
+    def _checked(self, url: str, response: httpx.Response) -> dict[str, Any]:
+        with suppress(ValueError):
+            if response.is_success and isinstance(reply := response.json(), dict):
+                return reply
+        advice = " Set VLLM_API_KEY." * (response.status_code == httpx.codes.UNAUTHORIZED)
+        raise ServerError(f"The server at {url} did not answer as vLLM should: {_message(response)}.{advice}")
+
+
+def _message(response: httpx.Response) -> str:
+    try:
+        return " ".join(response.json()["error"]["message"].split())[:300].rstrip(".")
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return f"HTTP status {response.status_code}"

@@ -1,0 +1,47 @@
+"""What a run chooses to suit its device. The choices are saved in its config, so that it goes on as it began."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from opsarena.memory import GB
+from opsarena.training.config import RunConfig
+
+WIDEST_ON_A_CPU = 512  # a narrower network's time goes in calls, which a GPU makes slower
+LARGE_GPU = 38 * GB  # as one that is sold as 40 GB reports
+QUANTISED = "-bnb-4bit"  # ends the name of a model's copy in 4 bits
+CHOSEN = ("dtype", "four_bit", "checkpointing", "pack_tokens", "cache_tokens")
+
+
+def gpu_traits(accelerator: str) -> list[str]:
+    """The files of `conf/tuning` that size a language model's batch."""
+    if accelerator == "cpu" or not torch.cuda.is_available():
+        return []
+    return ["gpu", *["large_gpu"] * (torch.cuda.get_device_properties(0).total_memory >= LARGE_GPU)]
+
+
+def with_accelerator(config: RunConfig) -> RunConfig:
+    """A small network stays on the CPU unless a GPU is asked for."""
+    trainer, model = config.trainer, config.model
+    small = model.kind != "language" and not model.is_outside and max(*model.hidden, model.memory) <= WIDEST_ON_A_CPU
+    if small and (trainer.accelerator, trainer.devices) == ("auto", 1) and torch.cuda.is_available():
+        return replace(config, trainer=replace(trainer, accelerator="cpu"))
+    return config
+
+
+def with_choices_of(config: RunConfig, saved: RunConfig) -> RunConfig:
+    """With whatever it leaves open as the `saved` run chose."""
+    model, theirs = config.model, saved.model
+    if model.kind == theirs.kind == "language" and same_model(model.name, theirs.name):
+        chosen: dict[str, Any] = {key: getattr(theirs, key) for key in CHOSEN if getattr(model, key) in (None, "auto")}
+        if model.lora and theirs.lora and not model.lora.targets:
+            chosen["lora"] = replace(model.lora, targets=theirs.lora.targets)
+        model = replace(model, name=theirs.name, **chosen)
+    if config.trainer.accelerator == "auto" and saved.trainer.accelerator == "cpu":
+        config = replace(config, trainer=replace(config.trainer, accelerator="cpu"))
+    return replace(config, model=model)
+
+
+def same_model(name: str, other: str) -> bool:
+    return name.removesuffix(QUANTISED) == other.removesuffix(QUANTISED)

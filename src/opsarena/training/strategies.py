@@ -1,0 +1,128 @@
+"""Lightning's strategies, for ranks that have already met."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from lightning import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy, Strategy
+from lightning_utilities import apply_to_collection
+from torch import Tensor
+
+from opsarena import ranks
+from opsarena.errors import UsageError
+from opsarena.training.checkpoint import read_checkpoint
+from opsarena.training.config import TrainerSettings
+
+SHARDS = "shards"
+SHARDED_KEYS = ("state_dict", "optimizer_states")
+
+
+def strategy_for(settings: TrainerSettings) -> Strategy | str:
+    if ranks.count() == 1:
+        return "auto"
+    return ShardedStrategy() if settings.strategy == "fsdp" else SummingDDPStrategy()
+
+
+class StartedRanks(LightningEnvironment):
+    """To Lightning each rank is a node with one device, however it was started and whichever GPUs it sees."""
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def local_rank(self) -> int:
+        return 0
+
+    def node_rank(self) -> int:
+        return ranks.index()
+
+    def teardown(self) -> None:
+        pass
+
+
+class SummingDDPStrategy(DDPStrategy):
+    """Without the wrapper: the algorithm sums its own gradients."""
+
+    def configure_ddp(self) -> None:
+        pass
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
+        if (SHARDS in checkpoint) != isinstance(self, ShardedStrategy):
+            saved = "fsdp" if SHARDS in checkpoint else "ddp"
+            raise UsageError(f"The run can go on only as it began, with trainer.strategy={saved}.")
+        return checkpoint
+
+
+class ShardedStrategy(SummingDDPStrategy):
+    """FSDP2. Each rank saves its own shards, and then the first saves the checkpoint that names them.
+
+    Lightning's `ModelParallelStrategy` would overwrite a checkpoint in place, and unpickle a part of it to resume.
+    """
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return True
+
+    def setup(self, trainer: Trainer) -> None:
+        algorithm: Any = self.lightning_module
+        algorithm.policy.shard(self.root_device, half=trainer.precision == "bf16-mixed")
+        super().setup(trainer)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        path, name = ranks.from_first((Path(filepath), uuid4().hex))
+        own = apply_to_collection({key: checkpoint.pop(key) for key in SHARDED_KEYS}, Tensor, _own_shard)
+        self.checkpoint_io.save_checkpoint(own, _shard_path(path, name))
+        ranks.gather(None)
+        super().save_checkpoint(checkpoint | {SHARDS: name}, path)
+        self._remove_unnamed_shards(path.parent)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        super().remove_checkpoint(filepath)
+        self._remove_unnamed_shards(Path(filepath).parent)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        checkpoint, module = super().load_checkpoint(checkpoint_path, weights_only), self.lightning_module
+        assert module is not None
+        if len(checkpoint["ranks"]) != self.world_size:
+            return checkpoint  # for the algorithm to refuse
+        if not (path := _shard_path(Path(checkpoint_path), checkpoint[SHARDS])).is_file():
+            raise UsageError(f"{path} is missing, and the checkpoint needs it. Restore it from a copy.")
+        own, weights = read_checkpoint(path), module.state_dict()
+        checkpoint["state_dict"] = {name: _placed(shard, weights[name]) for name, shard in own["state_dict"].items()}
+        parameters = [parameter for group in self.optimizers[0].param_groups for parameter in group["params"]]
+        [optimiser] = checkpoint["optimizer_states"] = own["optimizer_states"]
+        optimiser["state"] = {index: _moments(state, parameters[index]) for index, state in optimiser["state"].items()}
+        return checkpoint
+
+    def _remove_unnamed_shards(self, folder: Path) -> None:
+        if self.is_global_zero:
+            named = {read_checkpoint(path).get(SHARDS) for path in folder.glob("*.ckpt")}
+            for shards in (folder / SHARDS).iterdir():
+                if shards.name not in named:
+                    shutil.rmtree(shards)
+
+
+def _shard_path(checkpoint: Path, name: str) -> Path:
+    return checkpoint.parent / SHARDS / Path(name).name / f"rank-{ranks.index()}.ckpt"
+
+
+def _own_shard(tensor: Any) -> Tensor:
+    return tensor.to_local() if ranks.is_sharded(tensor) else tensor
+
+
+def _placed(shard: Tensor, like: Any) -> Tensor:
+    """As this rank's part of a tensor that is laid out as `like` is."""
+    if not ranks.is_sharded(like):
+        return shard
+    return type(like.detach()).from_local(
+        shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+
+
+def _moments(state: Mapping[str, Tensor], parameter: Tensor) -> dict[str, Tensor]:
+    return {name: _placed(value, parameter) if value.ndim else value for name, value in state.items()}

@@ -1,0 +1,50 @@
+"""Split one batch unequally between two sharded ranks, and compare with one process's update on the whole."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as distributed
+
+from opsarena import ranks
+from opsarena.rollouts.rollout import collect
+from support.runs import algorithm_in, gradients_of, stirred_collector
+
+COMMON = f"model=gpt2 model.name={sys.argv[1]} model.dtype=float32 model.pack_tokens=1 algo.kl_penalty=0.1"
+COMMON += " algo.envs=2 algo.epochs=1 algo.minibatches=1 algo.kl_reference=base"
+WRITING = "algo=grpo algo.group_size=2 algo.rollout_steps=2 model.decoding=free model.max_new_tokens=3"
+CASES = [
+    "env=sensors env.task=easy model.share_parameters=false",  # with value heads, and an agent absent from a rank
+    f"{WRITING} model.checkpointing=true",
+    f"{WRITING} model.lora=null algo.entropy_bonus=0.1",
+]
+
+
+def prepared(words):
+    config, collector = stirred_collector(f"{COMMON} {words}")
+    collector.restart()
+    algorithm = algorithm_in(config, collector)
+    batch = algorithm.compute_advantages(algorithm.collect() if config.algo.name == "grpo" else collect(collector, 2))
+    return algorithm, batch, gradients_of(algorithm, batch)
+
+
+def rank_main(rank):
+    cases = list(map(prepared, CASES))
+    distributed.init_process_group("gloo", Path("rendezvous").absolute().as_uri(), rank=rank, world_size=2)
+    for algorithm, batch, whole in cases:
+        algorithm.policy.shard(torch.device("cpu"), half=False)
+        del algorithm.trainable
+        for split in (2, 0):  # and then with no rows at all on one
+            gradients = gradients_of(algorithm, batch.take(slice(split) if rank else slice(split, None)))
+            torch.testing.assert_close(list(map(ranks.whole, gradients)), whole, atol=1e-5, rtol=1e-4)
+        algorithm.collect()  # after which the weights are sharded again
+        weights = list(algorithm.policy.tuning.parameters())
+        assert 0.49 < sum(each.to_local().numel() for each in weights) / sum(each.numel() for each in weights) < 0.51
+    distributed.destroy_process_group()
+    print("agreed")
+
+
+if __name__ == "__main__":
+    import opsarena.policies.llm.policy  # noqa: F401  (once, before the fork)
+
+    torch.multiprocessing.start_processes(rank_main, nprocs=2, start_method="fork")
