@@ -77,7 +77,7 @@ def test_an_environment_that_ignores_its_seed_cannot_be_forked():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("fault", ["reward", "observation", "mask"])
 def test_a_fault_is_named_with_its_step(fault):
-    with pytest.raises(UsageError, match=f"{fault} .* at step 3 of the episode with seed 0"):
+    with pytest.raises(UsageError, match=f"{fault}.* at step 3 of the episode with seed 0"):
         play(foreign("support.toys:Faulty", kwargs={"fault": fault}), random, SEEDS)
 
 

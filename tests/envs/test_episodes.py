@@ -151,7 +151,7 @@ def test_remote_episodes_step_at_once():
 
 
 def test_a_fault_names_the_step_and_the_seed():
-    with pytest.raises(UsageError, match="reward that is NaN or infinite at step 1 of the episode with seed 5"):
+    with pytest.raises(UsageError, match="nan as a reward at step 1 of the episode with seed 5"):
         advance(batch(lambda: Dice(reward=np.nan), seeds=[5, 6]))
 
     class Broken(Dice):

@@ -71,7 +71,7 @@ def test_text_travels_beside_the_features():
     assert (features.tolist(), texts, spaces.texts) == ([0, 1, 7], ("hé", "ok"), 2)
     assert data_equivalence(spaces.native(0, features, spaces.mask(0, None), texts)[0], seen | {"z": np.int64(1)})
     assert (spaces.features(1, "word").tolist(), spaces.texts_in(1, "word")) == ([0, 0, 0], ("word", ""))
-    with pytest.raises(UsageError, match="has 5 where its space has Text"):
+    with pytest.raises(UsageError, match="5 as an observation of Text"):
         spaces.texts_in(1, 5)
 
 

@@ -3,12 +3,15 @@
 import numpy as np
 
 from opsarena.envs.batch import BatchEnv, Player
-from opsarena.types import Floats, Observation, Rule
+from opsarena.types import EnvSpec, Floats, Observation, Rule
 
 
 def random(env: BatchEnv, rng: np.random.Generator) -> Rule:
+    return random_rule(env.spec, rng)
+
+
+def random_rule(spec: EnvSpec, rng: np.random.Generator) -> Rule:
     """Uniform over the legal choices and within bounds; standard normal where a value has no bounds."""
-    spec = env.spec
     low, high = np.array(spec.low), np.array(spec.high)
     bounded = np.isfinite(low) & np.isfinite(high)
     low, high = np.where(bounded, low, 0), np.where(bounded, high, 0)

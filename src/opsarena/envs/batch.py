@@ -29,6 +29,7 @@ class BatchEnv(ABC):
     costs: tuple[str, ...] | None = None  # their names, where those are known beforehand
     planner: ClassVar[Any] = None  # a look-ahead baseline, for `eval.planner`
     level: int | None = None  # the curriculum level of the episodes to come; None plays the task itself
+    keeps_state = False  # an episode leaves something behind for the next, so each player needs it renewed
 
     _observation: Observation | None = None
 
@@ -87,6 +88,9 @@ class BatchEnv(ABC):
 
     def note_progress(self, iterations: int, fraction: float) -> None:  # noqa: B027
         """How far training has come."""
+
+    def renew(self) -> None:  # noqa: B027
+        """Play the episodes to come in new instances of an outside environment."""
 
     def close(self) -> None:  # noqa: B027
         """Release whatever the episodes hold."""

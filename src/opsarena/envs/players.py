@@ -46,7 +46,11 @@ def _array_player(reference: str) -> Player:
                     "info": {MASK_KEY: mask},
                     "agent": env.spec.agents[agent],
                 }
-                actions[row, agent] = env.spaces.encode(agent, function(seen, **{key: offered[key] for key in wanted}))
+                action = function(seen, **{key: offered[key] for key in wanted})
+                try:
+                    actions[row, agent] = env.spaces.encode(agent, action)
+                except UsageError as error:
+                    raise UsageError(f"{reference} must return an action, and {error}") from error
             return actions
 
         return rule

@@ -1,7 +1,9 @@
 """Translate between Gymnasium's spaces and the flat vectors that policies use."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +11,12 @@ from gymnasium import spaces
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Text, Tuple
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from opsarena.envs import intake
 from opsarena.errors import UsageError
 from opsarena.types import Bools, Entities, EnvSpec, Floats
 
 MASK_KEY = "action_mask"
+MOST_VALUES = 2**23  # in a flat observation or action; a 1080p RGB frame fits
 OPEN_REACH = 3.0  # how far a grid goes where there is no bound
 
 
@@ -67,6 +71,20 @@ def field_sizes(leaf: Space) -> list[int]:
     return []
 
 
+def _require_small(kind: str, space: Space, parts: Sequence[Space]) -> None:
+    """By arithmetic, before anything of that size is built."""
+    size = sum(sum(field_sizes(leaf)) if _is_one_hot(leaf) else math.prod(leaf.shape or ()) for leaf in parts)
+    if size > MOST_VALUES:
+        raise UsageError(
+            f"The {kind} space {intake.shown(space)} flattens to {size:,} values, and the limit is {MOST_VALUES:,}. "
+            "Shrink it with env.wrappers."
+        )
+
+
+def _is_one_hot(leaf: Space) -> bool:
+    return isinstance(leaf, Discrete | MultiDiscrete)
+
+
 def grid(low: float, high: float, points: int) -> Floats:
     """The values that a language model may give to a continuous action."""
     if not np.isfinite(low):
@@ -91,54 +109,52 @@ class Codec:
         self.text_count = len(self.seen_leaves) - len(numeric)
         self.has_text = self.text_count > 0
         self._seen = Tuple(numeric) if self.has_text else self.seen_space
-        self.measured = [isinstance(leaf, Box) for leaf in numeric for _ in range(spaces.flatdim(leaf))]
         self._leaves = list(leaves(action_space))
+        _require_small("observation", observation_space, numeric)
+        _require_small("action", action_space, self._leaves)
+        self.measured: list[bool] = []
+        for leaf in numeric:
+            self.measured += [isinstance(leaf, Box)] * spaces.flatdim(leaf)
         self.choices = [size for leaf in self._leaves for size in field_sizes(leaf)]
         boxes = [leaf for leaf in self._leaves if isinstance(leaf, Box)]
         self.low = [float(bound) for box in boxes for bound in box.low.ravel()]
         self.high = [float(bound) for box in boxes for bound in box.high.ravel()]
+        self._mask_size = sum(self.choices)
+        self._readers = [None if isinstance(leaf, Text) else _reader(leaf) for leaf in self.seen_leaves]
+        # A private copy of an observation, in the form that `all_features` takes.
+        self.read: Callable[[Any], Any] = self.features
+        if isinstance(seen := self.seen_space, Discrete):
+            self.read = partial(intake.category, seen, int(seen.start), int(seen.n))
+        elif not isinstance(seen, Dict | Tuple | Text):
+            self.read = _reader(seen)
 
     def features(self, observation: Any) -> Floats:
-        if self.has_text:
-            observation = tuple(value for leaf, value in self._parts(observation) if not isinstance(leaf, Text))
-            if not observation:
-                return np.zeros(0, dtype=np.float32)
-        features = np.asarray(spaces.flatten(self._seen, observation), dtype=np.float32)
-        if features.size != len(self.measured):
-            raise UsageError(
-                f"An observation has {features.size} values, which does not fit the observation space "
-                f"{self.observation_space}."
-            )
-        return features
+        parts = [read(value) for read, value in zip(self._readers, self._parts(observation), strict=True) if read]
+        return parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, dtype=np.float32), *parts])
 
     def texts(self, observation: Any) -> tuple[str, ...]:
-        texts = tuple(value for leaf, value in self._parts(observation) if isinstance(leaf, Text))
-        for text in texts:
-            if not isinstance(text, str):
-                raise UsageError(f"An observation has {text!r:.80} where its space has Text. Give a string.")
-        return texts
+        parts = zip(self.seen_leaves, self._parts(observation), strict=True)
+        return tuple(intake.text(leaf, value) for leaf, value in parts if isinstance(leaf, Text))
 
-    def _parts(self, observation: Any) -> Iterator[tuple[Space, Any]]:
-        return zip(self.seen_leaves, leaf_values(self.seen_space, observation), strict=True)
+    def _parts(self, observation: Any) -> list[Any]:
+        try:
+            return list(leaf_values(self.seen_space, observation))
+        except (AttributeError, TypeError, ValueError) as error:
+            raise intake.misfit(self.seen_space, observation, "It must be nested as that space is.") from error
 
-    def all_features(self, observations: Sequence[Any]) -> Floats:
-        """[observations, features], with short cuts for the two common spaces."""
-        space, count = self.seen_space, len(observations)
-        if isinstance(space, Discrete):
-            features = np.zeros((count, space.n), dtype=np.float32)
-            features[np.arange(count), np.array(observations) - space.start] = 1
-            return features
-        if isinstance(space, Box):
-            with suppress(ValueError):  # `features` will say what does not fit
-                return np.array(observations, dtype=np.float32).reshape(count, len(self.measured))
-        return np.stack(list(map(self.features, observations)))
+    def all_features(self, read: Sequence[Any]) -> Floats:
+        """[observations, features], from what `read` gave for each."""
+        if not isinstance(self.seen_space, Discrete):
+            return np.array(read)
+        features = np.zeros((len(read), len(self.measured)), dtype=np.float32)
+        features[np.arange(len(read)), np.array(read)] = 1
+        return features
 
-    def all_masks(self, masks: Sequence[Any]) -> Bools:
-        shape = (sum(self.choices),)
+    def all_masks(self, masks: Sequence[Bools | None]) -> Bools:
+        """[masks, mask_size], from flat ones."""
         if all(mask is None for mask in masks):
-            return np.ones((len(masks), *shape), dtype=np.bool_)
-        flat = [mask if getattr(mask, "shape", None) == shape else self.mask(mask) for mask in masks]
-        return np.array(flat, dtype=np.bool_)
+            return np.ones((len(masks), self._mask_size), dtype=np.bool_)
+        return np.array([self.mask(None) if mask is None else mask for mask in masks])
 
     def unflattened(self, features: Floats, texts: Sequence[str] = ()) -> Any:
         """The observation again, without any mask that it held. All zeros give each category's first value."""
@@ -152,27 +168,28 @@ class Codec:
     def mask(self, given: Any) -> Bools:
         """A flat mask from a flat one (sb3-contrib's form) or a nested one (Gymnasium's)."""
         if given is None:
-            return np.ones(sum(self.choices), dtype=np.bool_)
+            return np.ones(self._mask_size, dtype=np.bool_)
+        if type(given) is not np.ndarray:
+            given = self._unnested(given)
+        return intake.mask(self.action_space, self._mask_size, given)
+
+    def _unnested(self, given: Any) -> Any:
         if isinstance(given, Mapping) or (isinstance(given, tuple) and isinstance(self.action_space, Tuple)):
-            parts = zip(self._leaves, leaf_values(self.action_space, given), strict=True)
-            given = [np.ones(sum(field_sizes(leaf))) if part is None else part for leaf, part in parts]
-        mask = _concatenated(given).astype(np.bool_)
-        if mask.size != sum(self.choices):
-            raise UsageError(
-                f"The action mask has {mask.size} entries, but {self.action_space} needs "
-                f"{sum(self.choices)}: one for each choice of each field."
-            )
-        return mask
+            with suppress(AttributeError, TypeError, ValueError):  # what does not fit is refused as it stands
+                parts = zip(self._leaves, leaf_values(self.action_space, given), strict=True)
+                return [np.ones(sum(field_sizes(leaf))) if part is None else part for leaf, part in parts]
+        return given
 
     def encode(self, action: Any) -> Floats:
         picks: list[Any] = []
         amounts: list[Any] = []
-        for leaf, value in zip(self._leaves, leaf_values(self.action_space, action), strict=True):
-            flat = np.zeros(0) if value is None else np.ravel(np.asarray(value) - getattr(leaf, "start", 0))
-            (amounts if isinstance(leaf, Box) else picks).extend(flat)
-        if (len(picks), len(amounts)) != (len(self.choices), len(self.low)):
-            raise UsageError(f"{action!r} is not an action of {self.action_space}.")
-        return np.array(picks + amounts, dtype=np.float32)
+        with suppress(AttributeError, TypeError, ValueError):
+            for leaf, value in zip(self._leaves, leaf_values(self.action_space, action), strict=True):
+                flat = np.zeros(0) if value is None else np.ravel(np.asarray(value) - getattr(leaf, "start", 0))
+                (amounts if isinstance(leaf, Box) else picks).extend(flat)
+            if (len(picks), len(amounts)) == (len(self.choices), len(self.low)):
+                return np.array(picks + amounts, dtype=np.float32)
+        raise UsageError(f"{intake.shown(action)} is not an action of {intake.shown(self.action_space)}.")
 
     def decode(self, action: Floats) -> Any:
         fields = len(self.choices)
@@ -190,11 +207,20 @@ class Codec:
         return batched(self.action_space, self.decode_all(actions))
 
 
+def _reader(leaf: Space) -> Callable[[Any], Floats]:
+    """From a simple space's value to its features."""
+    if isinstance(leaf, Discrete):
+        return partial(intake.one_hot, leaf, int(leaf.start), int(leaf.n))
+    if isinstance(leaf, MultiDiscrete):
+        return partial(intake.one_hots, leaf)
+    return partial(intake.numbers, leaf, spaces.flatdim(leaf))
+
+
 def _blank(space: Space) -> Floats:
     parts: list[np.ndarray] = []
     for leaf in leaves(space):
-        one_hot = isinstance(leaf, Discrete | MultiDiscrete)
-        parts += [np.arange(size) == 0 for size in field_sizes(leaf)] if one_hot else [np.zeros(spaces.flatdim(leaf))]
+        firsts = [np.arange(size) == 0 for size in field_sizes(leaf)]
+        parts += firsts if _is_one_hot(leaf) else [np.zeros(spaces.flatdim(leaf))]
     return np.concatenate([[], *parts], dtype=np.float32)
 
 
@@ -204,12 +230,6 @@ def _nested(space: Space, numeric: Iterator[Any], texts: Iterator[str]) -> Any:
     if isinstance(space, Tuple):
         return tuple(_nested(part, numeric, texts) for part in space)
     return next(texts if isinstance(space, Text) else numeric)
-
-
-def _concatenated(value: Any) -> np.ndarray:
-    if isinstance(value, list | tuple) and len(value) and not np.isscalar(value[0]):
-        return np.concatenate([_concatenated(part) for part in value])
-    return np.ravel(value)
 
 
 def _assemble(space: Any, picks: Iterator[float], amounts: Iterator[float]) -> Any:
@@ -236,10 +256,10 @@ class Spaces:
         self.codecs = list(codecs.values())
         self.spec = EnvSpec(
             agents=tuple(codecs),
-            measured=tuple(map(any, _by_position([codec.measured for codec in self.codecs]))),
-            choices=tuple(map(max, _by_position([codec.choices for codec in self.codecs]))),
-            low=tuple(map(min, _by_position([codec.low for codec in self.codecs]))),
-            high=tuple(map(max, _by_position([codec.high for codec in self.codecs]))),
+            measured=_merged(any, [codec.measured for codec in self.codecs]),
+            choices=_merged(max, [codec.choices for codec in self.codecs]),
+            low=_merged(min, [codec.low for codec in self.codecs]),
+            high=_merged(max, [codec.high for codec in self.codecs]),
             entities=entities,
         )
         self.texts = max(codec.text_count for codec in self.codecs)  # in each agent's observation, once padded
@@ -272,7 +292,16 @@ class Spaces:
 
     def offered_mask(self, agent: int, observation: Any, info: Mapping[str, Any]) -> Any:
         """The mask that came with an observation, as the environment wrote it; None if there is none."""
-        return observation[MASK_KEY] if self.codecs[agent].mask_in_observation else info.get(MASK_KEY)
+        if not self.codecs[agent].mask_in_observation:
+            return info.get(MASK_KEY)
+        if MASK_KEY not in intake.mapping(observation, "an observation"):
+            raise intake.misfit(self.codecs[agent].observation_space, observation, f'It must have an "{MASK_KEY}".')
+        return observation[MASK_KEY]
+
+    def require_playable(self, features: Floats, masks: Bools, active: Bools) -> None:
+        intake.require_finite([codec.seen_space for codec in self.codecs], features)
+        if np.count_nonzero(masks) < masks.size:
+            intake.require_choice(self.spec.fields, masks, active)
 
     def encode(self, agent: int, action: Any) -> Floats:
         flat = np.zeros(self.spec.action_size, dtype=np.float32)
@@ -299,6 +328,8 @@ class Spaces:
         return observation, own_mask
 
 
-def _by_position(lists: list[list[Any]]) -> list[list[Any]]:
-    """The first items of all the lists, then their second items, for as long as any list lasts."""
-    return [[items[i] for items in lists if i < len(items)] for i in range(max(map(len, lists)))]
+def _merged(merge: Callable[[list[Any]], Any], lists: list[list[Any]]) -> tuple[Any, ...]:
+    """`merge` of the first items of all the lists, then of their second items, for as long as any list lasts."""
+    if all(items == lists[0] for items in lists):  # an image has millions
+        return tuple(lists[0])
+    return tuple(merge([items[i] for items in lists if i < len(items)]) for i in range(max(map(len, lists))))

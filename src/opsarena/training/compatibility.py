@@ -1,11 +1,14 @@
 """Refuse a combination that cannot work, before a model is loaded or a folder is made."""
 
+from collections.abc import Mapping
+
 from opsarena.envs.batch import BatchEnv
 from opsarena.envs.limits import limits_of
 from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.errors import UsageError
 from opsarena.rollouts.branches import continuations
 from opsarena.training.config import RunConfig
+from opsarena.training.trial_checks import check_trial
 
 
 def require_compatible(config: RunConfig, env: AnyBatch) -> None:
@@ -26,6 +29,8 @@ def require_compatible(config: RunConfig, env: AnyBatch) -> None:
             f"This environment has no {algo.continuation} to continue with. Use algo.continuation=policy"
             + (", or give env.noop_action." if algo.continuation == "noop" and isinstance(env, BatchEnv) else "."),
         )
+    monitored = [str(each.get("monitor")) for each in config.callbacks.values() if isinstance(each, Mapping)]
+    check_trial(config.env, env, algo.cost_limits, config.eval.baselines if config.eval.episodes else {}, monitored)
     if algo.name == "sft":
         _refuse_if(
             config.model.kind != "language", "algo=sft trains language models. Choose one, such as model=smollm2_135m."

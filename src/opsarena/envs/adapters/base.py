@@ -1,14 +1,11 @@
 """What the batch needs of one adapted environment, whichever API it has."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from opsarena.envs.adapters.settings import AdapterSettings
 from opsarena.envs.spaces import Spaces
-from opsarena.errors import UsageError
-from opsarena.imports import user_object
 from opsarena.types import Bools, Floats
 
 
@@ -49,25 +46,3 @@ class EnvAdapter(Protocol):
         """From what `reset` or `step` returned, in this environment or in others like it."""
 
     def close(self) -> None: ...
-
-
-def costs_in(info: Mapping[str, Any]) -> dict[str, float]:
-    costs = {str(name): float(cost) for name, cost in info["costs"].items()} if "costs" in info else {}
-    if "cost" in info:
-        costs["cost"] = float(info["cost"])
-    return costs
-
-
-def wrapped(env: Any, settings: AdapterSettings) -> Any:
-    """`env` inside the user's wrappers, the first one innermost."""
-    for entry in settings.wrappers:
-        if isinstance(entry, str):
-            entry = {entry: {}}
-        if not (isinstance(entry, dict) and len(entry) == 1):
-            raise UsageError(f"env.wrappers: {entry!r} must be 'module:Class' or {{'module:Class': {{arguments}}}}.")
-        [(reference, arguments)] = entry.items()
-        try:
-            env = user_object(reference)(env, **(arguments or {}))
-        except TypeError as error:
-            raise UsageError(f"env.wrappers: {reference} cannot be built: {error}") from error
-    return env

@@ -7,9 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from opsarena.envs import intake
 from opsarena.envs.adapters.base import Frames
+from opsarena.envs.adapters.local import Adapters, Order, open_adapter
 from opsarena.envs.adapters.settings import AdapterSettings
-from opsarena.envs.adapters.workers import FAILED_ROW, Adapters, Order, Workers, open_adapter
+from opsarena.envs.adapters.workers import Workers
 from opsarena.envs.batch import BatchEnv
 from opsarena.envs.spaces import text_table
 from opsarena.envs.text.batch import AnyBatch
@@ -50,6 +52,8 @@ class Histories:
 
 
 class AdapterBatch(BatchEnv):
+    own_random = False  # give each episode its own `random` and `np.random`, which takes time
+
     def __init__(self, settings: AdapterSettings, size: int) -> None:
         self.settings = settings
         sample = open_adapter(settings)
@@ -79,7 +83,7 @@ class AdapterBatch(BatchEnv):
         problem = UsageError(f"env.noop_action={action!r} is not in {self.spaces.codecs[0].action_space}.")
         try:
             flat = self.spaces.encode(0, action)
-        except (ValueError, TypeError, AttributeError) as error:
+        except UsageError as error:
             raise problem from error
         spec = self.spec
         lowest, highest = [0] * len(spec.choices), [size - 1 for size in spec.choices]
@@ -117,9 +121,6 @@ class AdapterBatch(BatchEnv):
                 self._cut_short(row, step)
         step.done[rows] = ~self._active[rows].any(axis=1)
         step.truncated[~step.done] = False
-        self._require(np.isfinite(frames.rewards), "a reward that is NaN or infinite", rows)
-        for name, costs in step.costs.items():
-            self._require(np.isfinite(costs[rows]), f"a cost '{name}' that is NaN or infinite", rows)
         return step
 
     def _cut_short(self, row: int, step: Step) -> None:
@@ -132,25 +133,16 @@ class AdapterBatch(BatchEnv):
     def _run(self, play: Callable[[list[int], Any], Frames], rows: Ints, arguments: Any) -> Frames:
         try:
             frames = play(rows.tolist(), arguments)
+            self.spaces.require_playable(frames.features, frames.mask, frames.active)
         except Exception as error:
-            if (row := getattr(error, FAILED_ROW, None)) is not None:
-                error.add_note(f"{self.settings.id} raised that at {self._where(row)}.")
+            if (place := getattr(error, intake.FAILED_ROW, None)) is not None:
+                intake.locate(error, self.settings.id, self._where(rows[place]))
             raise
         self._features[rows], self._mask[rows], self._active[rows] = frames.features, frames.mask, frames.active
         self._scores[rows] = frames.scores
         if self._texts is not None:
             self._texts[rows] = text_table(frames.texts.tolist())
-        self._require(np.isfinite(frames.features), "an observation that is NaN or infinite", rows)
-        if np.count_nonzero(frames.mask) < frames.mask.size:
-            for field in self.spec.fields:
-                sound = frames.mask[..., field].any(axis=-1) | ~frames.active
-                self._require(sound, "an action mask that allows nothing", rows)
         return frames
-
-    def _require(self, sound: Bools, fault: str, rows: Ints) -> None:
-        if np.count_nonzero(sound) < sound.size:
-            where = self._where(rows[np.argwhere(~sound)[0, 0]])
-            raise UsageError(f"{self.settings.id} gave {fault} at {where}. Fix that in the environment.")
 
     def _where(self, row: int) -> str:
         return f"step {self._histories.lengths[row]} of the episode with seed {self._seeds[row]}"
@@ -159,7 +151,8 @@ class AdapterBatch(BatchEnv):
         self._seeds[rows] = seeds
         for row, history in zip(rows.tolist(), histories, strict=True):
             self._histories[row] = history
-        self._run(self._adapters.replay, rows, list(map(Order, seeds.tolist(), histories)))
+        orders = [Order(*each, self.own_random) for each in zip(seeds.tolist(), histories, strict=True)]
+        self._run(self._adapters.replay, rows, orders)
 
     def _restore(self, seeds: Ints, histories: list[Floats], features: Floats, active: Bools, texts: Any) -> None:
         rows = np.arange(self.size)
@@ -199,6 +192,13 @@ class AdapterBatch(BatchEnv):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._restore(state["seeds"], state["histories"], state["features"], state["active"], state.get("texts"))
+
+    def global_state(self) -> Any:
+        """Of `random` and `np.random`, wherever the environments run."""
+        return self._adapters.global_state()
+
+    def renew(self) -> None:
+        self._adapters.renew()
 
     def close(self) -> None:
         for adapters in filter(None, (self._adapters, self._fork_adapters)):

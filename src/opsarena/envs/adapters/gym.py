@@ -1,20 +1,32 @@
 """The adapter for Gymnasium's environments."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.wrappers import NormalizeObservation
 
-from opsarena.envs.adapters.base import Frames, costs_in, wrapped
+from opsarena.envs import intake
+from opsarena.envs.adapters.base import Frames
 from opsarena.envs.adapters.settings import AdapterSettings
+from opsarena.envs.adapters.wrappers import normalisers_in, wrapped
+from opsarena.envs.baselines import random_rule
+from opsarena.envs.global_random import GlobalRandom
 from opsarena.envs.spaces import Codec, Spaces
+from opsarena.envs.warn import warn_once
 from opsarena.errors import UsageError
 from opsarena.imports import user_module
-from opsarena.types import Floats
+from opsarena.types import Floats, Observation
 
-Outcome = tuple[Any, Any, float, bool, bool, Mapping[str, Any]]
-"""What Gymnasium's `step` returns, with the mask after the observation."""
+CALIBRATION_STEPS = 1000
+
+Outcome = tuple[Any, ...]
+"""Copies of the observation, its texts and its mask; the reward and both flags; the score and the costs."""
+
+_calibrations: dict[tuple[type, str], list[Any]] = {}  # so that the instances of an environment share one
 
 
 class GymAdapter:
@@ -22,48 +34,81 @@ class GymAdapter:
 
     def __init__(self, env: gymnasium.Env, settings: AdapterSettings) -> None:
         self.env = wrapped(env, settings)
-        self.spaces = Spaces({"agent": Codec(self.env.observation_space, self.env.action_space)})
+        self._codec = Codec(self.env.observation_space, self.env.action_space)
+        self.spaces = Spaces({"agent": self._codec})
         self.time_limit = self.env.spec and self.env.spec.max_episode_steps
-        has_masks = self.env.has_wrapper_attr("action_masks")
-        self._action_masks = self.env.get_wrapper_attr("action_masks") if has_masks else None
+        self._has_masks = self.env.has_wrapper_attr("action_masks")
+        self._action_masks = self.env.get_wrapper_attr("action_masks") if self._has_masks else None
+        if normalisers := [each for each in normalisers_in(self.env) if each.update_running_mean]:
+            self._freeze(normalisers, settings)
 
     def moves(self, actions: Floats) -> Sequence[Any]:
-        return self.spaces.codecs[0].decode_all(actions[:, 0])
+        return self._codec.decode_all(actions[:, 0])
 
     def reset(self, seed: int) -> Outcome:
-        observation, info = self.env.reset(seed=seed)
-        return self._outcome(observation, 0.0, False, False, info)
+        observation, info = intake.returned(self.env.reset(seed=seed), "reset")
+        self._opening = self._outcome(observation, 0.0, False, False, intake.mapping(info, "info"))
+        return self._opening
 
     def step(self, move: Any) -> Outcome:
-        return self._outcome(*self.env.step(move))
+        return self._outcome(*intake.transition(self.env.step(move)))
 
     def frames(self, outcomes: Sequence[Outcome]) -> Frames:
-        observations, masks, rewards, terminated, truncated, infos = zip(*outcomes, strict=True)
-        ended, cut = np.array(terminated, dtype=np.bool_)[:, None], np.array(truncated, dtype=np.bool_)[:, None]
-        texts = np.empty(len(outcomes), dtype=object)
-        if self.spaces.texts:
-            texts = np.fromiter(([self.spaces.texts_in(0, seen)] for seen in observations), dtype=object)
+        observations, texts, masks, rewards, terminated, truncated, scores, costs = zip(*outcomes, strict=True)
+        ended, cut = np.array(terminated)[:, None], np.array(truncated)[:, None]
         return Frames(
-            features=self.spaces.codecs[0].all_features(observations)[:, None],
-            mask=self.spaces.codecs[0].all_masks(masks)[:, None],
+            features=self._codec.all_features(observations)[:, None],
+            mask=self._codec.all_masks(masks)[:, None],
             active=~(ended | cut),
             rewards=np.array(rewards)[:, None],
             truncated=cut & ~ended,
-            scores=np.array([info.get("score") for info in infos], dtype=float),
-            costs=np.array([info and costs_in(info) for info in infos]),
-            texts=texts,
+            scores=np.array(scores),
+            costs=np.fromiter(costs, dtype=object),
+            texts=np.fromiter(texts, dtype=object),
         )
 
     def close(self) -> None:
         self.env.close()
 
-    def _outcome(self, observation: Any, reward: Any, terminated: bool, truncated: bool, info: Any) -> Outcome:
-        self.running = not (terminated or truncated)
-        if self._action_masks:
-            mask = None if terminated else self._action_masks()  # it need not work once the episode is over
-        else:
-            mask = self.spaces.offered_mask(0, observation, info)
-        return observation, mask, float(reward), terminated, truncated, info
+    def _outcome(self, observation: Any, reward: float, terminated: bool, truncated: bool, info: Any) -> Outcome:
+        self.running, codec = not (terminated or truncated), self._codec
+        try:
+            seen, texts = codec.read(observation), [codec.texts(observation)] if codec.has_text else None
+        except intake.Fault:
+            if not terminated:
+                raise
+            seen, texts, *_ = self._opening  # no policy or critic looks at it, and many environments give None
+        mask = None
+        if (info or self._has_masks or codec.mask_in_observation) and not terminated:
+            mask = self._offered_mask() if self._has_masks else self.spaces.offered_mask(0, observation, info)
+            mask = None if mask is None else codec.mask(mask)
+        if not info:
+            return seen, texts, mask, reward, terminated, truncated, math.nan, None
+        score = intake.grade(info["score"]) if "score" in info else math.nan
+        return seen, texts, mask, reward, terminated, truncated, score, intake.costs_in(info)
+
+    def _offered_mask(self) -> Any:
+        """`action_masks` is a method, or else an attribute that may be given a new array at each step."""
+        return self._action_masks() if callable(self._action_masks) else self.env.get_wrapper_attr("action_masks")
+
+    def _freeze(self, normalisers: list[NormalizeObservation], settings: AdapterSettings) -> None:
+        """At the statistics of some seeded random play, which are then the same in training and in every test."""
+        warn_once(
+            f"NormalizeObservation is frozen after {CALIBRATION_STEPS:,} random steps, to be alike for all players."
+        )
+        key = type(self.env.unwrapped), repr(settings)
+        if key not in _calibrations:
+            with GlobalRandom("calibration").in_use():
+                self._play_at_random(CALIBRATION_STEPS)
+            _calibrations[key] = [each.obs_rms for each in normalisers]
+        for each, statistics in zip(normalisers, _calibrations[key], strict=True):
+            each.obs_rms, each.update_running_mean = deepcopy(statistics), False
+
+    def _play_at_random(self, steps: int) -> None:
+        rule, outcome = random_rule(self.spaces.spec, np.random.default_rng(0)), self.reset(0)
+        for step in range(1, steps):
+            seen = Observation(*self.frames([outcome])[:3])
+            outcome = self.step(self.moves(rule(seen))[0]) if self.running else self.reset(step)
 
 
 def make_gym(settings: AdapterSettings) -> gymnasium.Env:

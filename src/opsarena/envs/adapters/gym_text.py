@@ -4,9 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from opsarena.envs.adapters.base import costs_in, wrapped
+from opsarena.envs import intake
 from opsarena.envs.adapters.gym import make_gym
 from opsarena.envs.adapters.settings import AdapterSettings
+from opsarena.envs.adapters.wrappers import wrapped
 from opsarena.envs.text.conversation import Conversation
 from opsarena.envs.text.episode import Outcome, TextEnv
 from opsarena.envs.text.types import Reply, Turn
@@ -18,19 +19,20 @@ class GymTextEnv(TextEnv):
 
     def reset(self, seed: int) -> Mapping[int, Turn]:
         self._conversation = Conversation()
-        return self._turns(*self.env.reset(seed=seed))
+        observation, info = intake.returned(self.env.reset(seed=seed), "reset")
+        return self._turns(observation, intake.mapping(info, "info"))
 
     def step(self, replies: Mapping[int, Reply]) -> Outcome:
         self._conversation.say(replies[0])
-        observation, reward, terminated, truncated, info = self.env.step(action_of(replies[0]))
+        observation, reward, terminated, truncated, info = intake.transition(self.env.step(action_of(replies[0])))
         return Outcome(
             turns={} if terminated else self._turns(observation, info, answered=not truncated),
-            rewards={0: float(reward)},
-            costs=costs_in(info),
-            ended=bool(terminated or truncated),
-            cut_short=bool(truncated and not terminated),
-            score=None if info.get("score") is None else float(info["score"]),
-            metrics={"solved": float(info["is_success"])} if "is_success" in info else {},
+            rewards={0: reward},
+            costs=intake.costs_in(info),
+            ended=terminated or truncated,
+            cut_short=truncated and not terminated,
+            score=intake.grade(info.get("score")),
+            metrics={"solved": info["is_success"]} if "is_success" in info else {},
         )
 
     def close(self) -> None:

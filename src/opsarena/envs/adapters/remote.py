@@ -7,10 +7,12 @@ import numpy as np
 from gymnasium.spaces import Dict, Discrete, Text
 
 from opsarena.envs.adapters.remote_actions import ActionFields
-from opsarena.envs.adapters.remote_session import Session, served_schema, warn_of_seeds, warn_of_unseen, warn_once
+from opsarena.envs.adapters.remote_session import Session, served_schema, warn_of_unseen
 from opsarena.envs.adapters.schema import Schema, Shape, Unsupported, record, resolved, shape_of
 from opsarena.envs.adapters.settings import RemoteSettings
+from opsarena.envs.intake import Fault, shown
 from opsarena.envs.spaces import MASK_KEY
+from opsarena.envs.warn import warn_once
 from opsarena.errors import UsageError, unknown
 
 TO_INFO = (MASK_KEY, "cost", "costs", "score")
@@ -26,8 +28,6 @@ class RemoteEnv(gymnasium.Env):
         self._session = Session(settings)
         try:
             first = self._session.reset(0).observation
-            if first != self._session.reset(0).observation:
-                warn_of_seeds(settings.url)
             self._observed = self._observation_shape(served_schema(settings, "observation"), first)
         except BaseException:
             self.close()
@@ -41,7 +41,7 @@ class RemoteEnv(gymnasium.Env):
         result = self._session.step(self._action.write(action) | self.settings.fixed)
         truncated = result.done and bool(result.observation.get("truncated"))
         observation, info = self._seen(result.observation)
-        return observation, float(result.reward or 0), result.done and not truncated, truncated, info
+        return observation, result.reward or 0.0, result.done and not truncated, truncated, info
 
     def close(self) -> None:
         self._session.close()
@@ -69,10 +69,8 @@ class RemoteEnv(gymnasium.Env):
         try:
             return self._observed.read(fields), info
         except (KeyError, TypeError, ValueError) as error:
-            raise UsageError(
-                f"{self.settings.url} sent an observation of another form than its first ({error}). "
-                "Name the fields whose form is fixed, with env.observed=[...]."
-            ) from error
+            what = f"{shown(fields)}, an observation of another form than its first ({error}),"
+            raise Fault(what, "Name the fields whose form is fixed, with env.observed=[...].") from error
 
     def _observation_shape(self, schema: Schema, sample: dict[str, Any]) -> Shape:
         """Unless told: a field called `observation`; or else the numbers and categories; or else the texts."""

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from opsarena.envs.adapters.remote_session import warn_of_unseen, warn_once
+from opsarena.envs.adapters.remote_session import warn_of_unseen
 from opsarena.envs.adapters.schema import as_word
 from opsarena.envs.adapters.settings import RemoteSettings
 from opsarena.envs.text.types import Message
+from opsarena.envs.warn import warn_once
 
 OUTCOME = ("done", "reward", "truncated", "score", "cost", "costs")  # read as such, and not shown
 ENVELOPE = {"content", "role", "sender_id", "category"}

@@ -1,11 +1,11 @@
 """The connection to an OpenEnv server, whether it is played with arrays or with text."""
 
-import logging
+import asyncio
 import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import partial
 from typing import Any, TypeAlias
 
 import requests
@@ -13,15 +13,16 @@ from openenv.core.client_types import StepResult
 from openenv.core.generic_client import GenericEnvClient
 from websockets.exceptions import ConnectionClosed
 
+from opsarena.deadlines import within
 from opsarena.envs.adapters.schema import Schema
 from opsarena.envs.adapters.settings import RemoteSettings
+from opsarena.envs.warn import warn_once
 from opsarena.errors import UsageError
-
-log = logging.getLogger(__name__)
 
 Result: TypeAlias = StepResult[dict[str, Any]]
 
 TRIES_FOR_A_SESSION, PAUSE = 10, 0.2  # a server takes a moment to free one that has just been closed
+CLOSING = 1.0  # seconds to wait for a server to confirm that a session is closed
 
 
 class Refused(UsageError):
@@ -38,6 +39,16 @@ class Refused(UsageError):
 class _Client(GenericEnvClient):
     async def _ensure_connected(self) -> None:
         """OpenEnv would reconnect without a word, and the episode would go on in a new environment."""
+
+    async def _send(self, message: dict[str, Any]) -> None:
+        """OpenEnv limits only the wait for an answer, but a server that has stopped reading holds up a long message."""
+        assert self._ws is not None
+        self._ws.close_timeout = CLOSING
+        try:
+            await asyncio.wait_for(super()._send(message), self._message_timeout)
+        except TimeoutError:
+            self._ws.transport.abort()  # or the farewell would wait behind the message
+            raise
 
     async def call_mcp(self, method: str) -> dict[str, Any]:
         request = {"jsonrpc": "2.0", "id": 1, "method": method}
@@ -114,26 +125,14 @@ class Session:
 def served_schema(settings: RemoteSettings, part: str) -> Schema:
     """`part` is "action" or "observation"."""
     try:
-        reply = requests.get(f"{settings.url}/schema", timeout=settings.timeout)
+        request = partial(requests.get, f"{settings.url}/schema", timeout=settings.timeout)  # which is for each read
+        reply = within(settings.timeout, request)
         reply.raise_for_status()
         return dict(reply.json()[part])
-    except (requests.RequestException, KeyError, TypeError, ValueError) as error:
+    except (OSError, KeyError, TypeError, ValueError) as error:
         raise UsageError(
             f"No OpenEnv server answers at {settings.url} ({type(error).__name__}). Start it, or fix env.url."
         ) from error
-
-
-@cache
-def warn_once(message: str) -> None:
-    """Every session of a batch would say the same."""
-    log.warning("%s", message)
-
-
-def warn_of_seeds(url: str) -> None:
-    warn_once(
-        f"{url} gave two openings for one seed, so policies will not meet the same test episodes, "
-        "and an episode cannot be forked."
-    )
 
 
 def warn_of_unseen(url: str, names: list[str]) -> None:

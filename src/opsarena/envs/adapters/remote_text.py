@@ -5,16 +5,17 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from opsarena.envs.adapters.base import costs_in
+from opsarena.envs import intake
 from opsarena.envs.adapters.remote import RemoteEnv
 from opsarena.envs.adapters.remote_actions import ActionFields, WrittenAction
 from opsarena.envs.adapters.remote_messages import Narrator, joined
-from opsarena.envs.adapters.remote_session import Refused, Result, Session, served_schema, warn_of_seeds, warn_once
+from opsarena.envs.adapters.remote_session import Refused, Result, Session, served_schema
 from opsarena.envs.adapters.schema import resolved
 from opsarena.envs.adapters.settings import RemoteSettings
 from opsarena.envs.adapters.text_actions import ARRAYS_ONLY
 from opsarena.envs.text.episode import Outcome, TextEnv
 from opsarena.envs.text.types import Message, Reply, Tool, Turn
+from opsarena.envs.warn import warn_once
 from opsarena.errors import UsageError, unknown
 
 MOST_REJECTIONS = 5  # in a row; the server has seen no step, so its own limit would never end the episode
@@ -61,8 +62,8 @@ class RemoteTextEnv(TextEnv):
 
     def reset(self, seed: int) -> dict[int, Turn]:
         self._observation = self._session.reset(seed).observation
-        if not self._checked:
-            self._check(seed)
+        if self.settings.observed and not self._checked:
+            self._check_observed(self.settings.observed)
         self._narrator, self._rejections = Narrator(self.settings), 0
         self._tools = [] if self._written else list(map(_as_tool, self._session.tools()))
         opening = self._narrator.messages(self._observation)
@@ -135,14 +136,14 @@ class RemoteTextEnv(TextEnv):
         score = None
         for result in results:
             given = {name: value for name, value in result.observation.items() if value is not None}
-            costs |= {name: costs.get(name, 0.0) + cost for name, cost in costs_in(given).items()}
+            costs |= {name: costs.get(name, 0.0) + cost for name, cost in intake.costs_in(given).items()}
             score = given.get("score", score)
         done = bool(results) and results[-1].done
         cut_short = bool(self._observation.get("truncated")) if done else self._rejections >= MOST_REJECTIONS
         ended = finished or done or cut_short
         return Outcome(
             turns=self._turns() if cut_short or not ended else {},
-            rewards={0: sum(float(result.reward or 0) for result in results)},
+            rewards={0: sum(intake.number(result.reward or 0.0, "a reward") for result in results)},
             costs=costs,
             ended=ended,
             cut_short=cut_short and not finished,
@@ -154,16 +155,11 @@ class RemoteTextEnv(TextEnv):
         constraint = self._written.constraint(self._observation) if self._written else None
         return {0: Turn(tuple(self._messages), self._tools, constraint)}
 
-    def _check(self, seed: int) -> None:
-        """Once for each session: that the seed names the episode, and that `env.observed` names fields."""
-        first, self._observation = self._observation, self._session.reset(seed).observation
-        if Narrator(self.settings).messages(first) != Narrator(self.settings).messages(self._observation):
-            warn_of_seeds(self.settings.url)
-        if self.settings.observed:
-            schema = served_schema(self.settings, "observation")
-            known = resolved(schema, schema).get("properties", {}) | first
-            for name in set(self.settings.observed) - known.keys():
-                raise unknown("field in env.observed", name, known)
+    def _check_observed(self, names: list[str]) -> None:
+        schema = served_schema(self.settings, "observation")
+        known = resolved(schema, schema).get("properties", {}) | self._observation
+        for name in set(names) - known.keys():
+            raise unknown("field in env.observed", name, known)
         self._checked = True
 
 

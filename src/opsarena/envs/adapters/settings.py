@@ -5,11 +5,11 @@ from dataclasses import field, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
-from opsarena.envs.text.settings import TextSettings, as_typed
+from opsarena.envs.text.settings import OutsideSettings, as_typed
 from opsarena.files import read_yaml
 from opsarena.imports import require_extra
 from opsarena.parts import Named
-from opsarena.settings import Count, Natural, Positive, Url, one_of, settings
+from opsarena.settings import Count, Natural, Seconds, Url, Workers, one_of, settings, up_to
 
 if TYPE_CHECKING:
     from opsarena.envs.batch import BatchEnv
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from opsarena.types import Floats, TextView
 
 OPEN_BATCH = "opsarena.envs.adapters.batch.open_batch"
-_PETTINGZOO_GAME = re.compile(r"pettingzoo\.(classic|butterfly|sisl|atari)\.\w+_v\d+")
+_PETTINGZOO_GAME = re.compile(r"pettingzoo\.(classic|butterfly|sisl|atari)\.\w+_v\d+|\w+/[\w-]+")
 _GYMNASIUM_WRAPPER = re.compile(r"gymnasium\.wrappers:(?!Record)[A-Z]\w+")  # the recorders write files
 
 
 @settings
-class AdapterSettings(TextSettings):
+class AdapterSettings(OutsideSettings):
     """Those of `TextSettings` apply where the actions are text."""
 
     built_in: ClassVar = dict.fromkeys(("gym", "pettingzoo", "openenv"), OPEN_BATCH)
@@ -35,7 +35,8 @@ class AdapterSettings(TextSettings):
     wrappers: list[Any] = field(default_factory=list)  # "module:Class", or {"module:Class": {arguments}}
     noop_action: Any = None
     max_episode_steps: Count | None = None
-    workers: Natural = 0  # subprocesses; 0 steps the environments in this process
+    workers: Annotated[Natural, up_to(4096)] = 0  # subprocesses; 0 steps the environments in this process
+    timeout: Seconds = 300.0  # seconds that a subprocess may take over one environment's reset or step
     vectorised: bool = False  # train on the environment's own `VectorEnv`
     text: dict[str, Any] = field(default_factory=dict)  # words for a language model; see `Wording`
     text_file: str | None = None  # more of them, in YAML
@@ -68,7 +69,7 @@ class AdapterSettings(TextSettings):
     def make_arrays(self, size: int) -> "BatchEnv":
         from opsarena.envs.adapters.batch import AdapterBatch
 
-        return AdapterBatch(self, size)
+        return self.findings.applied_to(AdapterBatch(self, size))
 
     def text_view(self, spaces: "Spaces") -> "TextView":
         """It opens no environment, so a saved policy can do without the user's code."""
@@ -100,8 +101,8 @@ class RemoteSettings(AdapterSettings):
     name: Annotated[str, one_of("openenv")] = "openenv"
     id: str = "OpenEnv"  # only a label
     url: Url
-    sessions: Count = 8  # the most episodes that validation or a test plays at once
-    timeout: Positive = 60.0  # seconds, for each reply
+    sessions: Workers = 8  # the most episodes that validation or a test plays at once
+    timeout: Seconds = 60.0  # seconds, for each reply
     observed: list[str] | None = None  # the fields of an observation that a policy sees; None chooses
     choices: dict[str, Any] = field(default_factory=dict)  # a list of values, for a field whose schema gives none
     fixed: dict[str, Any] = field(default_factory=dict)  # the value of an action's field that the policy does not set

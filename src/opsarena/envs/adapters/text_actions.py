@@ -4,9 +4,9 @@ from contextlib import closing
 
 from gymnasium.spaces import Text
 
-from opsarena.envs.adapters.base import wrapped
 from opsarena.envs.adapters.gym import make_gym
 from opsarena.envs.adapters.settings import AdapterSettings
+from opsarena.envs.adapters.wrappers import wrapped
 from opsarena.envs.text.episode import TextEnv
 from opsarena.errors import UsageError
 
@@ -17,7 +17,7 @@ def has_text_actions(settings: AdapterSettings) -> bool:
     if settings.name == "gym":
         with closing(wrapped(make_gym(settings), settings)) as env:
             return isinstance(env.action_space, Text)
-    from opsarena.envs.adapters.zoo import make_zoo  # PettingZoo is imported only where it is used
+    from opsarena.envs.adapters.zoo_games import make_zoo  # PettingZoo is imported only where it is used
 
     with closing(make_zoo(settings)) as zoo:
         writers = [agent for agent in zoo.possible_agents if isinstance(zoo.action_space(agent), Text)]
@@ -38,6 +38,6 @@ def open_text_env(settings: AdapterSettings) -> TextEnv:
         from opsarena.envs.adapters.gym_text import GymTextEnv
 
         return GymTextEnv(settings)
-    from opsarena.envs.adapters.zoo_text import open_zoo_text_env
+    from opsarena.envs.adapters.zoo_text import ZooTextEnv
 
-    return open_zoo_text_env(settings)
+    return ZooTextEnv(settings)

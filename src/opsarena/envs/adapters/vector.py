@@ -1,16 +1,20 @@
 """An environment's own `VectorEnv` as a batch. It is quick, but names no episode by its seed, so it only trains."""
 
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import gymnasium
 import numpy as np
+from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import iterate
 
+from opsarena.envs import intake
 from opsarena.envs.adapters.batch import AdapterBatch
 from opsarena.envs.adapters.settings import AdapterSettings
 from opsarena.envs.batch import BatchEnv
-from opsarena.envs.spaces import MASK_KEY, text_table
+from opsarena.envs.global_random import GlobalRandom
+from opsarena.envs.spaces import text_table
 from opsarena.errors import NotReplayable, UsageError
 from opsarena.types import Bools, Floats, Ints, Observation, Step
 
@@ -34,35 +38,63 @@ class VectorBatch(BatchEnv):
             raise UsageError(
                 f"env.vectorised needs Gymnasium's next-step autoreset, which {settings.id} does not have."
             )
-        self._unmasked = np.ones((size, self.spec.mask_size), dtype=np.bool_)
-        self._see(*self.envs.reset(seed=0), np.zeros(size, dtype=np.bool_))
+        self._unmasked = np.ones((size, 1, self.spec.mask_size), dtype=np.bool_)
+        self._own_random = settings.findings.draws_globally
+        self._begin(0, np.zeros(size, dtype=np.bool_))
 
     def _reset(self, rows: Ints, seeds: Ints) -> None:
         if len(rows) == self.size:
-            self._see(*self.envs.reset(seed=int(seeds[0])), np.ones(self.size, dtype=np.bool_))
+            self._begin(int(seeds[0]), np.ones(self.size, dtype=np.bool_))
+
+    def _begin(self, seed: int, active: Bools) -> None:
+        self._seed, self._steps = seed, 0
+        reset: Callable[[int], Any] = lambda seed: self.envs.reset(seed=seed)  # noqa: E731
+        self._play: Callable[[Any], Any] = self.envs.step
+        if self._own_random:
+            reset, self._play = map(GlobalRandom(seed).around, (reset, self._play))
+        try:
+            observations, info = intake.returned(reset(seed), "reset")
+            self._see(observations, intake.mapping(info, "info"), active)
+        except Exception as error:
+            self._locate(error)
+            raise
 
     def _observe(self) -> Observation:
-        return Observation(self._features[:, None], self._mask[:, None], self._active[:, None], self._texts)
+        return Observation(self._features, self._mask, self._active, self._texts)
 
     def _step(self, actions: Floats, illegal: Bools) -> Step:
-        moves = self.spaces.codecs[0].decode_batch(actions[:, 0])
-        observations, rewards, terminated, truncated, info = self.envs.step(moves)
-        played, done = self._active, terminated | truncated
-        self._see(observations, info, ~done)
-        costs = {**info.get("costs", {}), **({"cost": info["cost"]} if "cost" in info else {})}
-        costs = {name: cost * played for name, cost in costs.items() if not name.startswith("_")}
-        if not np.isfinite(np.concatenate([rewards, self._features.ravel(), *costs.values()])).all():
-            raise UsageError(f"{self.settings.id} gave a NaN or an infinity. Leave env.vectorised out to see where.")
-        return Step((rewards * played)[:, None, None], costs, done, (truncated & ~terminated)[:, None], illegal)
+        moves, played, size = self.spaces.codecs[0].decode_batch(actions[:, 0]), self._active[:, 0], self.size
+        self._steps += 1
+        try:
+            observations, rewards, terminated, truncated, info = intake.returned(self._play(moves), "step")
+            terminated = intake.flags(terminated, "`terminated`", size)
+            truncated = intake.flags(truncated, "`truncated`", size)
+            done, info = terminated | truncated, intake.mapping(info, "info")
+            self._see(observations, info, ~done)
+            rewards = intake.column(rewards, "a reward", size) * played
+            costs = {name: cost * played for name, cost in intake.cost_columns(info, size).items()} if info else {}
+        except Exception as error:
+            self._locate(error)
+            raise
+        return Step(rewards[:, None, None], costs, done, (truncated & ~terminated)[:, None], illegal)
 
-    def _see(self, observations: Any, info: dict[str, Any], active: Bools) -> None:
-        codec = self.spaces.codecs[0]
-        masks = observations[MASK_KEY] if codec.mask_in_observation else info.get(MASK_KEY)
-        if not isinstance(observations, np.ndarray):
-            observations = list(iterate(self.envs.observation_space, observations))
-        self._features, self._active = codec.all_features(observations), active
+    def _see(self, observations: Any, info: intake.Info, active: Bools) -> None:
+        codec, space = self.spaces.codecs[0], self.envs.observation_space
+        masks = self.spaces.offered_mask(0, observations, info)
+        if isinstance(space, Box):
+            features = intake.numbers(space, self.size * self.spec.features, observations)
+        else:
+            observations = list(iterate(space, observations))
+            features = codec.all_features(_each_row(codec.read, observations))
+        self._features, self._active = features.reshape(self.size, 1, -1), active[:, None]
         self._texts = text_table([[codec.texts(seen)] for seen in observations]) if codec.has_text else None
-        self._mask = self._unmasked if masks is None else codec.all_masks(masks)
+        self._mask = self._unmasked if masks is None else np.array(_each_row(codec.mask, masks))[:, None]
+        self.spaces.require_playable(self._features, self._mask, self._active)
+
+    def _locate(self, error: Exception) -> None:
+        row = getattr(error, intake.FAILED_ROW, None)
+        where = f"step {self._steps} after the reset with seed {self._seed}" + f", in row {row}" * (row is not None)
+        intake.locate(error, f"The vector form of {self.settings.id}", where)
 
     def grade(self, rows: Ints) -> dict[str, Floats]:
         return {}
@@ -78,3 +110,14 @@ class VectorBatch(BatchEnv):
 
     def close(self) -> None:
         self.envs.close()
+
+
+def _each_row(read: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]:
+    rows: list[Any] = []
+    try:
+        for value in values:
+            rows.append(read(value))
+    except intake.Fault as fault:
+        intake.in_row(len(rows), fault)
+        raise
+    return rows

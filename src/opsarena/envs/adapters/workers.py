@@ -1,116 +1,122 @@
-"""Where the environments run: in this process, or shared out among subprocesses."""
+"""Environments that are shared out among subprocesses. No wait for one is without a deadline."""
 
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from typing import Any
 
 import numpy as np
 
-from opsarena.envs.adapters.base import EnvAdapter, Frames
-from opsarena.envs.adapters.gym import GymAdapter, make_gym
-from opsarena.envs.adapters.settings import AdapterSettings, RemoteSettings
-from opsarena.imports import require_extra
+from opsarena.envs import intake
+from opsarena.envs.adapters.base import Frames
+from opsarena.envs.adapters.local import Adapters, Order
+from opsarena.envs.adapters.settings import AdapterSettings
+from opsarena.errors import UsageError
 from opsarena.types import Floats
 
-FAILED_ROW = "opsarena_row"  # the attribute by which an exception says which environment it came from
-
-
-class Order(NamedTuple):
-    """For one environment: reset it with `seed`, then play `actions` in turn."""
-
-    seed: int
-    actions: Floats
-
-
-def open_adapter(settings: AdapterSettings) -> EnvAdapter:
-    if settings.name == "gym":
-        return GymAdapter(make_gym(settings), settings)
-    if isinstance(settings, RemoteSettings):
-        require_extra("openenv", "openenv")
-        from opsarena.envs.adapters.remote import RemoteEnv
-
-        return GymAdapter(RemoteEnv(settings), settings)
-    from opsarena.envs.adapters.zoo import open_zoo_adapter  # PettingZoo is imported only where it is used
-
-    return open_zoo_adapter(settings)
-
-
-class Adapters:
-    """Environments in this process. Each is made when its row is first used."""
-
-    def __init__(self, settings: AdapterSettings) -> None:
-        self.settings = settings
-        self.adapters: dict[int, EnvAdapter] = {}
-
-    def replay(self, rows: list[int], orders: Sequence[Order]) -> Frames:
-        for row in rows:
-            if row not in self.adapters:
-                self.adapters[row] = open_adapter(self.settings)
-        return self._each(_replayed, rows, orders)
-
-    def step(self, rows: list[int], actions: Sequence[Floats]) -> Frames:
-        adapter = self.adapters[rows[0]]
-        return self._each(type(adapter).step, rows, adapter.moves(np.asarray(actions)))
-
-    def _each(self, play: Callable[[Any, Any], Any], rows: list[int], arguments: Sequence[Any]) -> Frames:
-        outcomes = []
-        try:
-            for row, argument in zip(rows, arguments, strict=True):
-                outcomes.append(play(self.adapters[row], argument))
-        except Exception as error:
-            setattr(error, FAILED_ROW, row)
-            raise
-        return self.adapters[rows[0]].frames(outcomes)
-
-    def close(self) -> None:
-        while self.adapters:
-            self.adapters.popitem()[1].close()
-
-
-def _replayed(adapter: EnvAdapter, order: Order) -> Any:
-    outcome = adapter.reset(order.seed)
-    for move in adapter.moves(order.actions) if len(order.actions) else ():
-        if adapter.running:  # a replay that has gone astray may end early
-            outcome = adapter.step(move)
-    return outcome
+START_UP = 120.0  # seconds at least, for a subprocess to import its modules
 
 
 class Workers:
-    """Environments in subprocesses; row `r` lives in worker `r % workers`."""
+    """Row `r` lives in worker `r % workers`, which starts when it is first needed."""
 
     def __init__(self, settings: AdapterSettings) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.pools = [ProcessPoolExecutor(1, context, _start, (settings,)) for _ in range(settings.workers)]
+        self.settings = settings
+        self.pools: dict[int, ProcessPoolExecutor] = {}
+        self._rows: set[int] = set()  # that have been used
 
     def replay(self, rows: list[int], orders: Sequence[Order]) -> Frames:
-        return self._shared_out("replay", rows, orders)
+        self._start({row % self.settings.workers for row in rows})
+        self._rows.update(rows)
+        return self._shared_out("replay", rows, orders, calls=2 + max(len(order.actions) for order in orders))
 
     def step(self, rows: list[int], actions: Sequence[Floats]) -> Frames:
-        return self._shared_out("step", rows, actions)
+        return self._shared_out("step", rows, actions, calls=1)
 
-    def _shared_out(self, method: str, rows: list[int], arguments: Sequence[Any]) -> Frames:
-        workers, jobs = np.array(rows) % len(self.pools), []
-        for worker in np.unique(workers):
-            share = np.flatnonzero(workers == worker).tolist()
-            work = [rows[index] for index in share], [arguments[index] for index in share]
-            jobs.append(self.pools[worker].submit(_call, method, *work))
-        order = workers.argsort(kind="stable").argsort()
-        return Frames(*(np.concatenate(column)[order] for column in zip(*(job.result() for job in jobs), strict=True)))
+    def global_state(self) -> Any:
+        self._start({0})
+        return self._in_all("global_state")
+
+    def renew(self) -> None:
+        self._in_all("close")
 
     def close(self) -> None:
+        try:
+            self.renew()
+        finally:
+            self._kill()
+
+    def _start(self, workers: set[int]) -> None:
+        jobs = []
+        for worker in workers - self.pools.keys():
+            context = multiprocessing.get_context("spawn")
+            self.pools[worker] = ProcessPoolExecutor(1, context, _begin, (self.settings,))
+            jobs.append(self.pools[worker].submit(os.getpid))
+        for job in jobs:
+            self._result(job, max(START_UP, self.settings.timeout))
+
+    def _shared_out(self, method: str, rows: list[int], arguments: Sequence[Any], calls: int) -> Frames:
+        """Each row takes up to `calls` of its environment."""
+        workers, jobs, answers = np.array(rows) % self.settings.workers, [], []
+        for worker in np.unique(workers).tolist():
+            share = np.flatnonzero(workers == worker).tolist()
+            work = [rows[index] for index in share], [arguments[index] for index in share]
+            jobs.append((self._submit(worker, method, *work), share))
+        for job, share in jobs:
+            try:
+                answers.append(self._result(job, self.settings.timeout * calls * len(share)))
+            except Exception as error:
+                if (place := getattr(error, intake.FAILED_ROW, None)) is not None:
+                    intake.in_row(share[place], error)
+                raise
+        order = workers.argsort(kind="stable").argsort()
+        return Frames(*(np.concatenate(column)[order] for column in zip(*answers, strict=True)))
+
+    def _in_all(self, method: str) -> list[Any]:
+        jobs = [self._submit(worker, method) for worker in self.pools]
+        return [self._result(job, self.settings.timeout * max(1, len(self._rows))) for job in jobs]
+
+    def _submit(self, worker: int, *call: Any) -> Future[Any]:
+        try:
+            return self.pools[worker].submit(_call, *call)
+        except BrokenExecutor as error:
+            raise self._death() from error
+
+    def _result(self, job: Future[Any], seconds: float) -> Any:
+        try:
+            failure = job.exception(min(seconds, threading.TIMEOUT_MAX))
+        except TimeoutError as error:
+            self._kill()
+            raise UsageError(
+                f"A worker process of {self.settings.id} gave no answer in {seconds:g} seconds. "
+                "If the environment is that slow, raise env.timeout."
+            ) from error
+        if isinstance(failure, BrokenExecutor):
+            raise self._death() from failure
+        return job.result()
+
+    def _death(self) -> UsageError:
+        self._kill()
+        return UsageError(
+            f"A worker process of {self.settings.id} died, as by a crash or for lack of memory. "
+            "To see why, try env.workers=0."
+        )
+
+    def _kill(self) -> None:
         while self.pools:
-            with self.pools.pop() as pool:
-                pool.submit(_call, "close")
+            _, pool = self.pools.popitem()
+            for process in list(pool._processes.values()):  # `kill_workers` comes with Python 3.14
+                process.kill()
+            pool.shutdown(cancel_futures=True)
 
 
 _adapters: Adapters  # of this worker
 
 
-def _start(settings: AdapterSettings) -> None:
+def _begin(settings: AdapterSettings) -> None:
     global _adapters
     _adapters = Adapters(settings)
     for stop in (signal.SIGINT, signal.SIGTERM):  # the trainer needs us until it has saved

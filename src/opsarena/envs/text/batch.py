@@ -24,6 +24,7 @@ class TextBatch(ABC):
     reward_parts: tuple[str, ...] = ("reward",)  # each of a step's parts is already weighted
     version: int | None = None
     costs = planner = None  # as a `BatchEnv` has them
+    keeps_state = False  # likewise
     level: int | None = None  # of a curriculum, where there is one
 
     def __init__(self, agents: tuple[str, ...], size: int) -> None:
@@ -106,6 +107,9 @@ class TextBatch(ABC):
 
     def note_progress(self, iterations: int, fraction: float) -> None:  # noqa: B027
         """How far training has come, for rewards that follow a schedule."""
+
+    def renew(self) -> None:  # noqa: B027
+        """Play the episodes to come in new instances of an outside environment."""
 
     def close(self) -> None:  # noqa: B027
         """Release whatever the episodes hold."""

@@ -1,13 +1,13 @@
 """One agent's messages, kept for an environment that only gives observations."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
+from opsarena.envs.intake import Fault, shown
 from opsarena.envs.text.constraints import constraint_in
 from opsarena.envs.text.types import Message, Reply, Turn
-from opsarena.errors import UsageError
 
 
 class Conversation:
@@ -35,8 +35,11 @@ class Conversation:
         """`info` may confine the reply, and offer `tools`. The turn at which an episode is cut is not `answered`."""
         info = info or {}
         tools = info.get("tools") or ()
-        if not all(isinstance(tool, Mapping) and "function" in tool for tool in tools):
-            raise UsageError('info["tools"] must be a list of {"type": "function", "function": {"name": ...}}.')
+        if not (
+            isinstance(tools, Sequence) and all(isinstance(tool, Mapping) and "function" in tool for tool in tools)
+        ):
+            remedy = 'It must be a list of {"type": "function", "function": {"name": ...}}.'
+            raise Fault(f'{shown(tools)} as info["tools"]', remedy)
         return Turn(tuple(self.messages), tuple(tools), constraint_in(info, "info") if answered else None)
 
 
@@ -48,7 +51,7 @@ def _is_messages(observation: Any) -> bool:
 def _as_json(observation: Any) -> str:
     def plain(value: Any) -> Any:
         if not hasattr(value, "tolist"):
-            raise UsageError(f"An observation holds a {type(value).__name__}, which cannot be shown as JSON.")
+            raise Fault(f"a {type(value).__name__} in an observation", "It cannot be shown as JSON.")
         return value.tolist()
 
     return json.dumps(observation, ensure_ascii=False, default=plain)

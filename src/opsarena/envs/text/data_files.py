@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from opsarena.deadlines import limit_hub_waits
 from opsarena.errors import UsageError
 from opsarena.files import read_text
 from opsarena.tables import SPLITS, json_rows, key, problem, table_rows
@@ -92,6 +93,7 @@ def _json_list(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
 def _loaded(label: str, path: str, **options: Any) -> Iterator[Record]:
     import datasets
 
+    limit_hub_waits()
     saved = any(Path(path, file).is_file() for file in ("dataset_dict.json", "state.json"))
     try:
         loaded = datasets.load_from_disk(path) if saved else datasets.load_dataset(path, **options)

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from opsarena.envs import intake
+from opsarena.envs.global_random import GlobalRandom
 from opsarena.envs.text.batch import TextBatch, TextPlayer
 from opsarena.envs.text.constraints import reply_constraint
 from opsarena.envs.text.episode import Outcome, TextEnv
-from opsarena.envs.text.global_random import GlobalRandom
 from opsarena.envs.text.settings import TextSettings
 from opsarena.envs.text.types import Choices, Constraint, Replies, Reply, TextRule, Turn, Turns
-from opsarena.errors import NotReplayable, UsageError
+from opsarena.errors import NotReplayable
 from opsarena.types import Floats, Ints, Step
 
 log = logging.getLogger(__name__)
@@ -49,8 +50,8 @@ class Episode:
         self.grades: dict[str, float] = {}
         self._random = GlobalRandom(seed)
         with self._calling():
-            turns = env.reset(seed)
-        self._see(Outcome(turns))
+            outcome = self._taken_in(Outcome(env.reset(seed)))
+        self._see(outcome)
 
     @property
     def active(self) -> set[int]:
@@ -60,7 +61,7 @@ class Episode:
         self.history.append(replies)
         self.replies.update(replies.keys())
         with self._calling():
-            outcome = self.env.step(replies)
+            outcome = self._taken_in(self.env.step(replies))
         if not outcome.ended and any(self.replies[agent] >= self.rules.max_turns for agent in outcome.turns):
             outcome = replace(outcome, ended=True, cut_short=True)
         self._see(outcome)
@@ -102,13 +103,29 @@ class Episode:
         shown = len(self.history), self.outcome.ended, sorted(said.items())
         return hashlib.sha256(ascii(shown).encode()).hexdigest()
 
+    def _taken_in(self, outcome: Any) -> Outcome:
+        if not isinstance(outcome, Outcome):
+            raise intake.Fault(f"{intake.shown(outcome)} from step()", "It must return an opsarena.Outcome.")
+        agents, score = range(len(self.env.agents)), intake.grade(outcome.score, "the score")
+        turns, rewards = intake.mapping(outcome.turns, "the turns"), intake.mapping(outcome.rewards, "the rewards")
+        for agent in (*turns, *rewards, *outcome.illegal):
+            if agent not in agents:
+                raise intake.Fault(f"{intake.shown(agent)} as an agent", "Name an agent by its place in `agents`.")
+        if not ((ended := intake.flag(outcome.ended, "`ended`")) or turns):
+            raise intake.Fault("nobody a turn", "Give someone one, or end the episode.")
+        metrics = intake.mapping(outcome.metrics, "the metrics")
+        return Outcome(
+            turns={agent: intake.turn(turn) for agent, turn in turns.items()},
+            rewards={agent: intake.number(reward, "a reward") for agent, reward in rewards.items()},
+            costs=intake.named_numbers(outcome.costs, "costs"),
+            ended=ended,
+            cut_short=intake.flag(outcome.cut_short, "`cut_short`"),
+            illegal=frozenset(outcome.illegal),
+            score=None if math.isnan(score) else score,
+            metrics={name: intake.grade(value, f"the metric '{name}'") for name, value in metrics.items()},
+        )
+
     def _see(self, outcome: Outcome) -> None:
-        numbers = [("a reward", reward) for reward in outcome.rewards.values()]
-        for name, number in numbers + [(f"a cost '{name}'", cost) for name, cost in outcome.costs.items()]:
-            if not math.isfinite(number):
-                raise self._fault(f"{name} that is NaN or infinite")
-        if not (outcome.turns or outcome.ended):
-            raise self._fault("nobody a turn, and did not end the episode,")
         shown = outcome.turns if outcome.cut_short or not outcome.ended else {}
         self.outcome = replace(outcome, turns={agent: self._dressed(turn) for agent, turn in shown.items()})
         self.grades |= outcome.metrics
@@ -131,11 +148,8 @@ class Episode:
             with nullcontext() if self.env.remote else self._random.in_use():
                 yield
         except Exception as error:
-            error.add_note(f"{self.rules.label} raised that at {self._where()}.")
+            intake.locate(error, self.rules.label, self._where())
             raise
-
-    def _fault(self, what: str) -> UsageError:
-        return UsageError(f"{self.rules.label} gave {what} at {self._where()}. Fix that in the environment.")
 
     def _where(self) -> str:
         return f"step {len(self.history)} of the episode with seed {self.seed}"
@@ -198,6 +212,10 @@ class EpisodeBatch(TextBatch):
 
     def baselines(self) -> dict[str, TextPlayer]:
         return {"random": _random_player} if self._replies_are_listed else {}
+
+    def renew(self) -> None:
+        self._envs.close()
+        self.episodes = {}
 
     def close(self) -> None:
         self._envs.close()

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
@@ -11,10 +12,11 @@ from opsarena.endpoint import outside_endpoint
 from opsarena.envs.settings import EnvSettings
 from opsarena.files import anchored
 from opsarena.parts import Named
-from opsarena.settings import Count, Natural, Positive, Url, one_of, settings
+from opsarena.settings import Count, Natural, Seconds, Url, Workers, one_of, settings
 
 if TYPE_CHECKING:
-    from opsarena.envs.text.batch import TextBatch
+    from opsarena.envs.text.batch import AnyBatch, TextBatch
+    from opsarena.envs.trial import Findings
 
 _GEM_GAME = re.compile(r"game:[\w-]+")  # GEM's other tasks fetch data, or run what the model writes
 # reasoning-gym's scorers for these pass a reply to `eval` or to SymPy's parser, and a run can dictate its replies.
@@ -53,7 +55,29 @@ class TextSettings(EnvSettings):
 
 
 @settings
-class TextEnvSettings(TextSettings):
+class OutsideSettings(TextSettings):
+    """For an environment that others wrote, which is played in the way that a short trial of it calls for."""
+
+    @cached_property
+    def findings(self) -> "Findings":
+        from opsarena.envs.trial import run_trial
+
+        return run_trial(self)
+
+    @property
+    def at_once(self) -> int:
+        return 1 if self.findings.shares_state else super().at_once
+
+    def make(self, size: int) -> "AnyBatch":
+        findings = self.findings  # first, since a server may have only one session
+        return findings.applied_to(self.make_untried(size))
+
+    def make_untried(self, size: int) -> "AnyBatch":
+        return super().make(size)
+
+
+@settings
+class TextEnvSettings(OutsideSettings):
     """For a `TextEnv` of the user's."""
 
     name: Annotated[str, one_of("text")] = "text"
@@ -66,7 +90,7 @@ class TextEnvSettings(TextSettings):
     def label(self) -> str:
         return self.class_name
 
-    def make(self, size: int) -> "TextBatch":
+    def make_untried(self, size: int) -> "TextBatch":
         from opsarena.envs.text.episode import TextEnv
         from opsarena.envs.text.episodes import EpisodeBatch
 
@@ -90,9 +114,9 @@ class JudgeSettings:
     rubric: str = "The reply is correct, and does what was asked."
     key_variable: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] = "OPENAI_API_KEY"  # its name, never the key
     max_tokens: Count = 1024
-    timeout: Positive = 120.0  # seconds
+    timeout: Seconds = 120.0  # seconds
     retries: Natural = 2
-    concurrency: Count = 8  # requests at once
+    concurrency: Workers = 8  # requests at once
 
 
 @settings
@@ -109,7 +133,7 @@ class PromptsSettings(TextSettings):
     expect: ExpectSettings = field(default_factory=ExpectSettings)
     judge: JudgeSettings = field(default_factory=JudgeSettings)
     tools: list[str] = field(default_factory=list)  # module:function
-    tool_timeout: Positive = 30.0  # seconds
+    tool_timeout: Seconds = 30.0  # seconds
 
     def __post_init__(self) -> None:
         self.named(self.name)
@@ -139,7 +163,7 @@ class PromptsSettings(TextSettings):
 
 
 @settings
-class GameSettings(TextSettings):
+class GameSettings(OutsideSettings):
     built_in: ClassVar = dict.fromkeys(("textarena", "gem", "reasoning_gym"), "opsarena.envs.text.games.make_games")
 
     name: Annotated[str, one_of("textarena", "gem", "reasoning_gym")]

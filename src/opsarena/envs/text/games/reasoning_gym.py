@@ -12,13 +12,13 @@ import numpy as np
 from reasoning_gym.factory import DATASETS, create_dataset
 from reasoning_gym.utils import extract_answer
 
+from opsarena.envs.global_random import GlobalRandom
 from opsarena.envs.seeds import TEST, TRAINING, VALIDATION
 from opsarena.envs.text.batch import TextBatch, TextPlayer
 from opsarena.envs.text.episode import Outcome, TextEnv
 from opsarena.envs.text.episodes import EpisodeBatch
 from opsarena.envs.text.games.questions import draw_for, stream_of_question, stream_of_seed, too_few
 from opsarena.envs.text.games.scorers import guarded
-from opsarena.envs.text.global_random import GlobalRandom
 from opsarena.envs.text.settings import GameSettings
 from opsarena.envs.text.types import Replies, Reply, TextRule, Turn, Turns, replying
 from opsarena.errors import UsageError, unknown

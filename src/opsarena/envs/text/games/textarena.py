@@ -13,10 +13,10 @@ from textarena import GAME_ID, ObservationType, wrappers
 from textarena.envs.registration import ENV_REGISTRY
 from textarena.envs.utils.word_lists import EnglishDictionary
 
+from opsarena.envs.global_random import GlobalRandom
 from opsarena.envs.text.conversation import Conversation
 from opsarena.envs.text.episode import Outcome, TextEnv
 from opsarena.envs.text.games.opening import opening
-from opsarena.envs.text.global_random import GlobalRandom
 from opsarena.envs.text.settings import GameSettings
 from opsarena.envs.text.types import Reply, Turn
 from opsarena.errors import UsageError, unknown

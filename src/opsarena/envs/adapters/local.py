@@ -1,0 +1,88 @@
+"""Environments that run in this process."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opsarena.envs import intake
+from opsarena.envs.adapters.base import EnvAdapter, Frames
+from opsarena.envs.adapters.gym import GymAdapter, make_gym
+from opsarena.envs.adapters.settings import AdapterSettings, RemoteSettings
+from opsarena.envs.global_random import GlobalRandom, global_state
+from opsarena.imports import require_extra
+from opsarena.types import Floats
+
+
+class Order(NamedTuple):
+    """For one environment: reset it with `seed`, then play `actions` in turn."""
+
+    seed: int
+    actions: Floats
+    own_random: bool  # the episode has `random` and `np.random` to itself, and `seed` seeds them
+
+
+def open_adapter(settings: AdapterSettings) -> EnvAdapter:
+    if settings.name == "gym":
+        return GymAdapter(make_gym(settings), settings)
+    if isinstance(settings, RemoteSettings):
+        require_extra("openenv", "openenv")
+        from opsarena.envs.adapters.remote import RemoteEnv
+
+        return GymAdapter(RemoteEnv(settings), settings)
+    from opsarena.envs.adapters.zoo import ZooAdapter  # PettingZoo is imported only where it is used
+
+    return ZooAdapter(settings)
+
+
+class Adapters:
+    """Each is made when its row is first used. An error says where among the given `rows` it came from."""
+
+    def __init__(self, settings: AdapterSettings) -> None:
+        self.settings = settings
+        self.adapters: dict[int, EnvAdapter] = {}
+        self._steps: dict[int, Callable[[Any], Any]] = {}  # what plays a move in each row's episode
+
+    def replay(self, rows: list[int], orders: Sequence[Order]) -> Frames:
+        for row, order in zip(rows, orders, strict=True):
+            if row not in self.adapters:
+                with GlobalRandom(f"opening {row}").in_use() if order.own_random else nullcontext():
+                    self.adapters[row] = open_adapter(self.settings)
+        return self._each(self._replayed, rows, orders)
+
+    def step(self, rows: list[int], actions: Sequence[Floats]) -> Frames:
+        steps = self._steps
+        return self._each(lambda row, move: steps[row](move), rows, self.adapters[rows[0]].moves(np.asarray(actions)))
+
+    def _each(self, play: Callable[[int, Any], Any], rows: list[int], arguments: Sequence[Any]) -> Frames:
+        outcomes: list[Any] = []
+        try:
+            for row, argument in zip(rows, arguments, strict=True):
+                outcomes.append(play(row, argument))
+        except Exception as error:
+            intake.in_row(len(outcomes), error)
+            raise
+        return self.adapters[rows[0]].frames(outcomes)
+
+    def _replayed(self, row: int, order: Order) -> Any:
+        adapter = self.adapters[row]
+        reset: Callable[[int], Any] = adapter.reset
+        step: Callable[[Any], Any] = adapter.step
+        if order.own_random:
+            generators = GlobalRandom(order.seed)
+            reset, step = generators.around(reset), generators.around(step)
+        outcome, self._steps[row] = reset(order.seed), step
+        for move in adapter.moves(order.actions) if len(order.actions) else ():
+            if adapter.running:  # a replay that has gone astray may end early
+                outcome = step(move)
+        return outcome
+
+    def global_state(self) -> Any:
+        return global_state()
+
+    def close(self) -> None:
+        while self.adapters:
+            self.adapters.popitem()[1].close()
+
+    renew = close

@@ -1,0 +1,73 @@
+"""The wrappers around an outside environment: the user's, and what becomes of some of Gymnasium's.
+
+Its two normalisers keep running statistics from one episode to the next. Left alone, they would show each player of a
+test another environment, and none of them the one that was trained on.
+"""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, PassiveEnvChecker
+
+from opsarena.envs import intake
+from opsarena.envs.adapters.settings import AdapterSettings
+from opsarena.envs.warn import warn_once
+from opsarena.errors import UsageError
+from opsarena.imports import user_object
+
+
+class Checked(gymnasium.Wrapper):
+    """In place of Gymnasium's checker, which fails with a traceback, and inside the wrappers that unpack a step."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        try:
+            inspect.signature(env.reset).bind(seed=0)
+        except TypeError as error:
+            name = type(env.unwrapped).__name__
+            raise UsageError(f"{name}.reset must be reset(self, *, seed=None, options=None): {error}.") from error
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        result = self.env.reset(seed=seed) if options is None else self.env.reset(seed=seed, options=options)
+        return intake.returned(result, "reset")
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        return result if type(result) is tuple and len(result) == 5 else intake.returned(result, "step")
+
+
+def wrapped(env: Any, settings: AdapterSettings) -> Any:
+    """`env` inside the user's wrappers, the first one innermost."""
+    for entry in settings.wrappers:
+        if isinstance(entry, str):
+            entry = {entry: {}}
+        if not (isinstance(entry, dict) and len(entry) == 1):
+            raise UsageError(f"env.wrappers: {entry!r} must be 'module:Class' or {{'module:Class': {{arguments}}}}.")
+        [(reference, arguments)] = entry.items()
+        wrapper = user_object(reference)
+        try:
+            env = wrapper(env, **(arguments or {}))
+        except (TypeError, ValueError, AssertionError, gymnasium.error.Error) as error:
+            raise UsageError(f"env.wrappers: {reference} cannot be built: {error}") from error
+    return _rebuilt(env)
+
+
+def normalisers_in(env: Any) -> Iterator[NormalizeObservation]:
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, NormalizeObservation):
+            yield env
+        env = env.env
+
+
+def _rebuilt(env: Any) -> Any:
+    """Those that the environment's own maker put on count too."""
+    if isinstance(env, gymnasium.Wrapper):
+        env.env = _rebuilt(env.env)
+    if isinstance(env, NormalizeReward):
+        warn_once(
+            "NormalizeReward is left out, so that returns can be compared. The algorithms scale rewards themselves."
+        )
+        return env.env
+    return Checked(env.env) if isinstance(env, PassiveEnvChecker) else env

@@ -1,0 +1,179 @@
+"""PettingZoo's parallel and turn-based APIs behind one, for arrays and for text alike."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
+from statistics import fmean
+from typing import Any, Literal, NamedTuple
+
+import pettingzoo
+from pettingzoo.env_registry.exceptions import PettingZooRegistryError
+
+from opsarena.envs import intake
+from opsarena.envs.adapters.settings import AdapterSettings
+from opsarena.envs.adapters.wrappers import wrapped
+from opsarena.errors import UsageError
+from opsarena.imports import user_module, user_object
+
+Standing = Literal["playing", "terminated", "truncated"]
+Observer = Callable[[int, Any, intake.Info, Standing], None]
+"""Is told an agent's observation and info, and copies them before the game goes on. Agents go by their places."""
+
+
+class Round(NamedTuple):
+    acting: list[int]  # who must move next; nobody, once the game is over
+    rewards: dict[int, float]
+    costs: dict[str, float]  # the sum of the agents'
+    score: float  # the mean of the agents'; NaN if there is none
+
+
+class Game:
+    def __init__(self, env: Any, observe: Observer) -> None:
+        self.env, self.observe = env, observe
+        self.names = list(env.possible_agents)
+        self.finished: dict[Any, Standing] = {}  # those who have, in this episode
+        self._places = {name: place for place, name in enumerate(self.names)}
+
+    def reset(self, seed: int) -> Round:
+        raise NotImplementedError
+
+    def step(self, move_of: Callable[[int], Any]) -> Round:
+        raise NotImplementedError
+
+    @property
+    def truncated(self) -> list[bool]:
+        return [self.finished.get(name) == "truncated" for name in self.names]
+
+    def _place(self, name: Any) -> int:
+        if name not in self._places:
+            raise intake.Fault(f"{intake.shown(name)} as an agent", "It must be one of possible_agents.")
+        return self._places[name]
+
+    def _rewards(self, given: Any, but_for: Iterable[Any] = ()) -> dict[int, float]:
+        rewards, paid = intake.mapping(given, "the rewards"), self._places.keys() - but_for
+        return {self._places[name]: intake.number(each, "a reward") for name, each in rewards.items() if name in paid}
+
+    def _note_ending(self, name: Any, terminated: Any, truncated: Any) -> None:
+        if intake.flag(terminated, "`terminated`"):
+            self.finished[name] = "terminated"
+        elif intake.flag(truncated, "`truncated`"):
+            self.finished[name] = "truncated"
+
+    def _show(self, name: Any, observation: Any, info: intake.Info) -> None:
+        if (standing := self.finished.get(name, "playing")) == "playing" or observation is not None:
+            self.observe(self._place(name), observation, info, standing)
+
+
+class ParallelGame(Game):
+    """An agent that has finished is out, even if the game leaves it in `env.agents` and goes on paying it."""
+
+    def reset(self, seed: int) -> Round:
+        self.finished = {}
+        observations, infos = intake.returned(self.env.reset(seed=seed), "reset")
+        return self._round(observations, {}, infos, out=set())
+
+    def step(self, move_of: Callable[[int], Any]) -> Round:
+        moves = {name: move_of(self._places[name]) for name in self.names if name in self.env.agents}
+        out = moves.keys() & self.finished.keys()
+        observations, rewards, terminated, truncated, infos = intake.returned(self.env.step(moves), "step")
+        terminated, truncated = intake.mapping(terminated, "`terminated`"), intake.mapping(truncated, "`truncated`")
+        for name in self.env.agents:
+            if name not in moves:  # it has joined, or come back
+                self.finished.pop(name, None)
+        for name in moves.keys() - out:
+            self._note_ending(name, terminated.get(name), truncated.get(name))
+        return self._round(observations, rewards, infos, out)
+
+    def _round(self, observations: Any, rewards: Any, infos: Any, out: set[Any]) -> Round:
+        observations, infos = intake.mapping(observations, "the observations"), intake.mapping(infos, "the infos")
+        infos = {name: intake.mapping(infos.get(name), "an info") for name in self.names if name not in out}
+        for name, info in infos.items():
+            if name in observations:
+                self._show(name, observations[name], info)
+        acting = [self._place(name) for name in self.env.agents if name not in self.finished]
+        return Round(acting, self._rewards(rewards, but_for=out), *_costs_and_score(infos.values()))
+
+
+class TurnGame(Game):
+    """A step is one agent's move."""
+
+    def reset(self, seed: int) -> Round:
+        self.finished = {}
+        self.env.reset(seed=seed)
+        return Round(self._next_mover(), {}, {}, math.nan)
+
+    def step(self, move_of: Callable[[int], Any]) -> Round:
+        mover = self.env.agent_selection
+        self.env.step(move_of(self._places[mover]))
+        rewards, info = self._rewards(self.env.rewards), intake.mapping(self.env.infos.get(mover), "an info")
+        costs, score = _costs_and_score([info])
+        return Round(self._next_mover(), rewards, costs, score)
+
+    def _next_mover(self) -> list[int]:
+        """See out the agents that have finished. Where all have, and yet stay in `env.agents`, the game is over."""
+        seen_out = set()
+        while self.env.agents and (name := self.env.agent_selection) not in seen_out:
+            observation, _, terminated, truncated, info = self.env.last()
+            self.finished.pop(name, None)
+            self._note_ending(name, terminated, truncated)
+            self._show(name, observation, intake.mapping(info, "an info"))
+            if name not in self.finished:
+                return [self._place(name)]
+            seen_out.add(name)
+            self.env.step(None)
+        for other in self.env.agents:
+            self._note_ending(other, self.env.terminations.get(other), self.env.truncations.get(other))
+            if other not in self.finished:
+                raise intake.Fault(f"another turn to {name!r}, who has finished,", "Remove it from env.agents.")
+        return []
+
+
+def _costs_and_score(infos: Iterable[intake.Info]) -> tuple[dict[str, float], float]:
+    costs: dict[str, float] = {}
+    scores = []
+    for info in filter(None, infos):
+        for name, cost in intake.costs_in(info).items():
+            costs[name] = costs.get(name, 0.0) + cost
+        if info.get("score") is not None:
+            scores.append(intake.grade(info["score"]))
+    return costs, fmean(scores) if scores else math.nan
+
+
+def open_game(settings: AdapterSettings, observe: Observer) -> Game:
+    env = make_zoo(settings)
+    return (ParallelGame if isinstance(env, pettingzoo.ParallelEnv) else TurnGame)(env, observe)
+
+
+def make_zoo(settings: AdapterSettings) -> Any:
+    try:
+        env = _creator(settings.id)(**settings.kwargs)
+    except (TypeError, PettingZooRegistryError) as error:
+        raise UsageError(f"Cannot make env.id={settings.id}: {error}") from error
+    return wrapped(env, settings)
+
+
+def _creator(env_id: str) -> Callable[..., Any]:
+    """A registered id, `module:id` if a module registers it, `module:callable`, or a module that has a game."""
+    module, _, name = env_id.rpartition(":")
+    if re.search(r"/|-v\d+$", name):
+        if module:
+            user_module(module)
+        return partial(_make_registered, name)
+    if module:
+        return user_object(env_id)
+    creator = getattr(user_module(name), "parallel_env", None) or getattr(user_module(name), "env", None)
+    if not callable(creator):
+        raise UsageError(f"env.id={env_id} has no env() or parallel_env(). Name one as module:callable.")
+    return creator
+
+
+def _make_registered(env_id: str, /, **arguments: Any) -> Any:
+    """In its parallel form, if it has one."""
+    try:
+        pettingzoo.spec("parallel", env_id)
+    except PettingZooRegistryError:
+        return pettingzoo.make("aec", env_id, **arguments)
+    except ValueError as error:
+        raise PettingZooRegistryError(error) from error
+    return pettingzoo.make("parallel", env_id, **arguments)

@@ -1,0 +1,215 @@
+"""A short trial of an outside environment, which finds out whether a seed names an episode.
+
+A few episodes are played at random. Then their seeds and actions are played again: in a new instance, in that
+instance once more, and there while another instance plays beside it. The first replay that differs gives the cause.
+The trial has instances and generators of its own, so it changes nothing in the run that follows.
+"""
+
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import count
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from opsarena.envs.adapters.batch import AdapterBatch
+from opsarena.envs.baselines import random
+from opsarena.envs.global_random import GlobalRandom
+from opsarena.envs.settings import EnvSettings
+from opsarena.envs.text.batch import AnyBatch, TextBatch
+from opsarena.envs.text.settings import OutsideSettings
+from opsarena.envs.text.types import Choices, Reply, Turns, replying
+from opsarena.errors import UsageError
+from opsarena.types import Step
+
+Batch = TypeVar("Batch", bound=AnyBatch)
+
+ROW, NEIGHBOUR = np.array([0]), np.array([1])
+FEWEST_STEPS = 2  # however slow they are
+MOST_EPISODES = 16
+OTHER_SEEDS = 1000  # from here on, for the neighbour's episodes
+
+IGNORES_SEED = "the same seed and actions gave another episode"
+KEEPS_STATE = "an episode leaves state behind that changes the next"
+
+
+class Budget(NamedTuple):
+    steps: int
+    seconds: float
+
+
+SHORT, LONG = Budget(200, 0.1), Budget(10_000, 3.0)
+
+
+class Findings(NamedTuple):
+    unpaired: str = ""  # why players do not meet the same episodes; empty if they do
+    shares_state: bool = False  # instances disturb one another
+    draws_globally: bool = False  # from `random` or `np.random`
+    same_episodes: int = 0  # how many seeds were tried, if they all gave one episode
+    costs: frozenset[str] = frozenset()
+    never_scored: bool = False  # episodes ended, and none with a score
+    opening: Any = None  # an observation, for trying a player on
+
+    def applied_to(self, env: Batch) -> Batch:
+        env.keeps_state = self.unpaired == KEEPS_STATE
+        if isinstance(env, AdapterBatch):
+            env.own_random = self.draws_globally
+        return env
+
+
+class Take(NamedTuple):
+    """An episode in the first row, or its beginning."""
+
+    seed: int
+    actions: list[Any]
+    seen: list[Any]  # after the reset, and after each step
+
+
+def findings_of(settings: EnvSettings) -> Findings:
+    """A simulator's seed names its episode by construction, and so does a file of prompts'."""
+    return settings.findings if isinstance(settings, OutsideSettings) else Findings()
+
+
+def run_trial(settings: OutsideSettings) -> Findings:
+    if settings.name == "reasoning_gym":  # its problems are drawn here, by the seed, and some take minutes
+        return Findings()
+    with closing(_opened(settings)) as env, GlobalRandom("trial").in_use():
+        before = env.global_state() if isinstance(env, AdapterBatch) else None
+        takes, findings = _explore(env, SHORT)
+        if isinstance(env, AdapterBatch) and settings.name != "openenv" and env.global_state() != before:
+            env.own_random = True
+            env.renew()
+            takes, findings = _explore(env, SHORT)
+            findings = findings._replace(draws_globally=True)
+        env.renew()
+        if not _repeats(env, takes):
+            return findings._replace(unpaired=IGNORES_SEED)
+        if not _repeats(env, takes):
+            return findings._replace(unpaired=KEEPS_STATE)
+        if _all_alike(env, takes):
+            findings = findings._replace(same_episodes=len(takes))
+        # A server says for itself whether its sessions can run side by side, and may have only one.
+        return findings._replace(shares_state=settings.name != "openenv" and not _bears_company(env, takes))
+
+
+def costs_of(settings: OutsideSettings, sought: Collection[str]) -> frozenset[str]:
+    """The names of the costs that random play meets. It goes on for longer if one of `sought` has not come up."""
+    if settings.findings.costs.issuperset(sought):
+        return settings.findings.costs
+    with closing(settings.findings.applied_to(_opened(settings))) as env, GlobalRandom("trial").in_use():
+        return _explore(env, LONG, enough=lambda takes, costs: costs.issuperset(sought))[1].costs
+
+
+def _opened(settings: Any) -> AnyBatch:
+    return (replace(settings, workers=1) if getattr(settings, "workers", 0) else settings).make_untried(2)
+
+
+def _explore(
+    env: AnyBatch,
+    budget: Budget,
+    enough: Callable[[list[Take], set[str]], bool] = lambda takes, costs: len(takes) == MOST_EPISODES,
+) -> tuple[list[Take], Findings]:
+    """Random play in the first row, until an episode ends with `enough` or the budget is spent."""
+    rule, takes, costs, scored = _random_rule(env), list[Take](), set[str](), []
+    steps, deadline = count(1), None
+    for seed in count():
+        env.reset(np.array([seed]), ROW)
+        takes.append(take := Take(seed, [], [_seen(env)]))
+        if deadline is None:  # opening the environment does not count
+            opening, deadline = env.observe(), time.monotonic() + budget.seconds
+        going_on = _within(budget, next(steps), deadline)
+        while going_on and _can_play(env):
+            actions = rule(env.observe())
+            try:
+                step = env.step(actions)
+            except Exception as error:
+                if isinstance(error, UsageError) or not _is_made_up(actions[0]):
+                    raise
+                break  # the environment counts on a model that keeps to its format
+            take.actions.append(actions[0])
+            take.seen.append(_seen(env, step))
+            costs |= step.costs.keys()
+            if step.done[0]:
+                scored.append("score" in env.grade(ROW))
+            going_on = _within(budget, next(steps), deadline)
+        if not going_on or enough(takes, costs):
+            break
+    return takes, Findings(costs=frozenset(costs), never_scored=bool(scored) and not any(scored), opening=opening)
+
+
+def _within(budget: Budget, steps: int, deadline: float) -> bool:
+    return steps <= FEWEST_STEPS or (steps <= budget.steps and time.monotonic() < deadline)
+
+
+def _repeats(env: AnyBatch, takes: list[Take], in_company: bool = False) -> bool:
+    return all(_repeats_one(env, take, in_company) for take in takes)
+
+
+def _repeats_one(env: AnyBatch, take: Take, in_company: bool = False) -> bool:
+    """It stops at the first difference, after which the actions may not be legal."""
+    return all(seen == before for seen, before in zip(_replay(env, take, in_company), take.seen, strict=True))
+
+
+def _replay(env: AnyBatch, take: Take, in_company: bool) -> Iterator[Any]:
+    rule = _random_rule(env)
+    env.reset(np.array([take.seed]), ROW)
+    yield _seen(env)
+    if in_company:
+        env.reset(np.array([OTHER_SEEDS + take.seed]), NEIGHBOUR)
+    for action in take.actions:
+        actions = rule(env.observe()) if in_company else np.array([action, action])
+        actions[0] = action
+        yield _seen(env, env.step(actions))
+
+
+def _all_alike(env: AnyBatch, takes: list[Take]) -> bool:
+    """Whether the first episode comes again under each of the others' seeds."""
+    first, *others = takes
+    return bool(others) and all(_repeats_one(env, first._replace(seed=other.seed)) for other in others)
+
+
+def _bears_company(env: AnyBatch, takes: list[Take]) -> bool:
+    with suppress(Exception):  # these very episodes have just been played alone, so the neighbour is the cause
+        return _repeats(env, takes, in_company=True)
+    return False
+
+
+def _random_rule(env: AnyBatch) -> Callable[[Any], np.ndarray]:
+    """Where a text task lists no replies, it says nothing, as an untrained model may."""
+    rng = np.random.default_rng(0)
+    if not isinstance(env, TextBatch):
+        return random(env, rng)
+    player = env.baselines().get("random")
+    return player(env, rng) if player else replying(lambda turns: [_first_reply(turn.constraint) for turn in turns])
+
+
+def _first_reply(constraint: Any) -> Reply:
+    if not isinstance(constraint, Choices):
+        return Reply("")
+    choices = [legal[0] for legal in constraint.legal]
+    return Reply(constraint.text(choices), choices=choices)
+
+
+def _is_made_up(actions: np.ndarray) -> bool:
+    return any(isinstance(action, Reply) and not action.text for action in actions)
+
+
+def _can_play(env: AnyBatch) -> bool:
+    """An environment may count on a reply's matching its pattern or schema, so none is made up."""
+    observation = env.observe()
+    turns = observation.turns[0, observation.active[0]] if isinstance(observation, Turns) else ()
+    return observation.active[0].any() and all(isinstance(turn.constraint, Choices | None) for turn in turns)
+
+
+def _seen(env: AnyBatch, step: Step | None = None) -> Any:
+    """All that the first row shows, in a form that `==` compares."""
+    observation = env.observe()
+    if isinstance(observation, Turns):
+        shown: Any = [turn and (turn.messages, turn.constraint) for turn in observation.turns[0]]
+    else:
+        texts = None if observation.texts is None else observation.texts[0].tolist()
+        shown = hash(observation.features[0].tobytes()), observation.mask[0].tobytes(), texts
+    paid = step and (step.reward_parts[0].tolist(), {name: cost[0] for name, cost in step.costs.items() if cost[0]})
+    return shown, observation.active[0].tolist(), paid
