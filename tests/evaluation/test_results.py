@@ -3,7 +3,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import scipy
 from rich.console import Console
 from scipy import stats
 
@@ -46,10 +45,3 @@ def test_names_stay_text():
     assert name in console.export_text()
     write_results(Path(), result, played)
     assert next(csv.DictReader(Path("episodes.csv").read_text().splitlines()))["policy"] == f"'{name}"
-
-
-def test_an_interval_is_scipys_percentile_bootstrap():
-    values = np.random.default_rng(1).exponential(size=37)
-    options = {"n_resamples": 4000, "batch": 500, "method": "percentile", "rng": np.random.default_rng(0)}
-    low, high = scipy.stats.bootstrap((values,), np.mean, **options).confidence_interval
-    assert interval(values) == pytest.approx({"mean": values.mean(), "low": low, "high": high}, rel=1e-12)

@@ -1,52 +1,86 @@
 """Statistics across training seeds, after Agarwal et al. (2021), "Deep RL at the Edge of the Statistical Precipice".
 
-A policy's results are a list of strata, one for each task, and each is [seeds, episodes].
+A policy's results are a list of strata, one for each task, and each is [seeds, episodes]. The runs of a stratum have
+played the same episodes, so an estimate has two sources of error: the seeds, and those episodes. A baseline is a single
+row, and has only the second. The paper's bootstrap is not used, since it is too narrow with a handful of seeds.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 
 import numpy as np
-import scipy
 
-from opsarena.evaluation.statistics import RESAMPLES, Interval
+from opsarena.evaluation.statistics import Interval, Noise, Z, around, by_block, wilson
 from opsarena.types import Floats
 
 Strata = Sequence[Floats]
+Blocks = Sequence[Floats | None] | None  # for each stratum, as `interval` takes them
+
+# On each task. With fewer, an interval does not hold the truth as often as it says.
+FEWEST_RUNS = {"mean": 3, "interquartile_mean": 6, "probability_of_improvement": 6}
 
 
-def mean(runs: Strata) -> Interval:
-    return _bootstrapped(lambda ours: np.mean([each.mean(axis=1) for each in ours], axis=0), runs)
+def mean(runs: Strata, blocks: Blocks = None) -> Interval:
+    tables, share = _independent(runs, blocks), 1 / len(runs)
+    seeds = [Noise.of_mean(table.mean(axis=1)).times(share) for table in tables]
+    episodes = [_of_episodes(table).times(share) for table in tables]
+    return around(np.mean([stratum.mean() for stratum in runs]), [Noise.total(seeds), Noise.total(episodes)])
 
 
-def interquartile_mean(runs: Strata) -> Interval:
-    """Of the runs' own means, leaving out the best and the worst quarter."""
-    return _bootstrapped(lambda ours: scipy.stats.trim_mean(np.concatenate(ours, axis=1), 0.25, axis=1), runs)
+def interquartile_mean(runs: Strata, blocks: Blocks = None) -> Interval:
+    """Of the runs' own means, leaving out the best and the worst quarter. Its variance is Tukey and McLaughlin's."""
+    means = [stratum.mean(axis=1) for stratum in runs]
+    ordered = np.sort(np.concatenate(means))
+    kept = ordered[len(ordered) // 4 : len(ordered) - len(ordered) // 4]
+    winsorised = [own.clip(kept[0], kept[-1]) for own in means]
+    freedom = max(1, len(kept) - len(runs))
+    seeds = Noise(sum(float(own.var()) * len(own) for own in winsorised) / len(kept) / freedom, 0.0, freedom)
+    inside = np.array([np.count_nonzero(own == clipped) for own, clipped in zip(means, winsorised, strict=True)])
+    shares = zip(_independent(runs, blocks), (inside / inside.sum()).tolist(), strict=True)
+    return around(kept.mean(), [seeds, Noise.total([_of_episodes(table).times(share) for table, share in shares])])
 
 
-def probability_of_improvement(runs: Strata, rivals: Strata) -> Interval:
-    """That one of `runs` does better than one of `rivals` on the same task. A tie counts half."""
+def probability_of_improvement(runs: Strata, rivals: Strata, blocks: Blocks = None) -> Interval:
+    """That one of `runs` does better than one of `rivals` on the same task. A tie counts half.
 
-    def probability(ours: Strata, theirs: Strata) -> Floats:
-        leads = (one[:, :, None] - other[:, None, :] for one, other in zip(ours, theirs, strict=True))
-        return np.mean([(np.sign(lead).mean(axis=(1, 2)) + 1) / 2 for lead in leads], axis=0)
-
-    return _bootstrapped(probability, runs, rivals)
-
-
-def _bootstrapped(statistic: Callable[..., Floats], *policies: Strata) -> Interval:
-    """Within each stratum, resample each policy's seeds, and the episodes that they all share.
-
-    `statistic` is given each policy's run means, as a [resamples, seeds] array for each stratum.
+    For the seeds the interval is Wilson's. For the episodes it is how far the estimate moves when all leads move by
+    their shared error. The two are added in quadrature.
     """
-    rng = np.random.default_rng(0)
-    sizes = [stratum.shape[1] for stratum in policies[0]]
-    episode_weights = [rng.multinomial(size, np.full(size, 1 / size), RESAMPLES) / size for size in sizes]
+    estimates, moves, inverse_size = [], [], 0.0
+    for ours, theirs in zip(_independent(runs, blocks), _independent(rivals, blocks), strict=True):
+        leads = ours.mean(axis=1)[:, None] - theirs.mean(axis=1)
+        differences = ours - theirs.mean(axis=0) if len(ours) >= len(theirs) else theirs - ours.mean(axis=0)
+        reach = Z * math.sqrt(_of_episodes(differences).variance)
+        estimate, worst, best = ((np.sign(leads + shift).mean() + 1) / 2 for shift in (0, -reach, reach))
+        estimates.append(estimate)
+        moves.append([estimate - worst, best - estimate])
+        inverse_size += _inverse_size(estimate, *leads.shape)
+    seeds = wilson(estimate := float(np.mean(estimates)), len(runs) ** 2 / inverse_size)
+    down, up = np.linalg.norm(moves, axis=0) / len(runs)
+    low, high = (
+        estimate - math.hypot(estimate - seeds["low"], down),
+        estimate + math.hypot(seeds["high"] - estimate, up),
+    )
+    return {"mean": estimate, "low": max(0.0, low), "high": min(1.0, high)}
 
-    def resampled(stratum: Floats, weights: Floats) -> Floats:
-        seeds = rng.integers(len(stratum), size=(RESAMPLES, len(stratum)))
-        return np.take_along_axis(weights @ stratum.T, seeds, axis=1)
 
-    samples = statistic(*(list(map(resampled, strata, episode_weights)) for strata in policies))
-    [estimate] = statistic(*([stratum.mean(axis=1)[None] for stratum in strata] for strata in policies))
-    low, high = np.quantile(samples, [0.025, 0.975])
-    return {"mean": float(estimate), "low": float(low), "high": float(high)}
+def _inverse_size(probability: float, ours: int, theirs: int) -> float:
+    """The variance of Mann and Whitney's statistic over p(1 - p), by Hanley and McNeil's formula, made symmetric."""
+    if min(ours, theirs) == 1:
+        return 1 / max(ours, theirs)
+    overlap = (1 - probability) / (2 - probability) + probability / (1 + probability)
+    return (1 + ((ours + theirs) / 2 - 1) * overlap) / (ours * theirs)
+
+
+def _of_episodes(table: Floats) -> Noise:
+    """The error that all runs share. Each run's own luck in the episodes shows in the spread of the seeds instead."""
+    noise, (seeds, episodes) = Noise.of_mean(table.mean(axis=0)), table.shape
+    if seeds == 1 or not noise.variance:
+        return noise
+    residuals = table - table.mean(axis=0) - table.mean(axis=1, keepdims=True) + table.mean()
+    own_luck = float((residuals**2).sum()) / (seeds - 1) / (episodes - 1) / table.size
+    return noise.times(math.sqrt(max(0.0, 1 - own_luck / noise.variance)))
+
+
+def _independent(runs: Strata, blocks: Blocks) -> list[Floats]:
+    return list(map(by_block, runs, blocks or [None] * len(runs)))

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from opsarena.envs.episode_stats import Episodes, join
-from opsarena.evaluation.statistics import interval
+from opsarena.evaluation.statistics import Interval, interval, proportion, unpaired_difference
 from opsarena.files import replacing
+from opsarena.types import Floats
 
 FORMAT = 1
 
@@ -29,29 +30,54 @@ def known_means(episodes: Episodes) -> dict[str, float]:
     return {name: float(column.mean()) for name, column in known.items() if len(column)}
 
 
-def compare(played: Mapping[str, Episodes]) -> Result:
-    """The `policies` and `versus` of a result. All have played the same episodes, in the same order."""
-    measure = measure_of(*played.values())
+def compare(played: Mapping[str, Episodes], paired: bool = True) -> Result:
+    """The `policies` and `versus` of a result. All have played the same seeds, in the same order."""
+    measure, blocks = measure_of(*played.values()), next(iter(played.values())).get("block")
     costs = dict.fromkeys(name for episodes in played.values() for name in _group(episodes, "costs"))
-    result: Result = {"measure": measure, "policies": {}}
+
+    def interval_of(key: str, values: Floats) -> Interval:
+        """Successes and failures are a proportion, if every player has nothing else."""
+        if blocks is None and all(np.isin(episodes[key], (0, 1)).all() for episodes in played.values()):
+            return proportion(values)
+        return interval(values, blocks)
+
+    result: Result = {"paired": paired, "measure": measure, "policies": {}}
     for name, episodes in played.items():
         spent = dict.fromkeys(costs, np.zeros(len(episodes["return"]))) | _group(episodes, "costs")
         groups = {
-            "costs": {key: interval(column) for key, column in spent.items()},
-            "agents": {key: interval(column) for key, column in _group(episodes, "agents").items()},
+            "costs": {key: interval(column, blocks) for key, column in spent.items()},
+            "agents": {key: interval(column, blocks) for key, column in _group(episodes, "agents").items()},
             "rewards": {key: float(column.mean()) for key, column in _group(episodes, "rewards").items()},
         }
         result["policies"][name] = {
-            **{key: interval(episodes[key]) for key in dict.fromkeys(["return", measure])},
+            **{key: interval_of(key, episodes[key]) for key in dict.fromkeys(["return", measure])},
             "illegal_rate": float(episodes["illegal"].sum() / max(1, episodes["decisions"].sum())),
             "length": float(episodes["length"].mean()),
             "metrics": known_means(_group(episodes, "metrics")),
             **{key: group for key, group in groups.items() if group},
         }
     if "trained" in played:
-        ours = played["trained"][measure]
-        result["versus"] = {name: interval(ours - played[name][measure]) for name in played if name != "trained"}
+        ours, rivals = played["trained"][measure], {name: played[name][measure] for name in played if name != "trained"}
+        result["versus"] = {
+            name: interval(ours - theirs, blocks) if paired else unpaired_difference(ours, theirs)
+            for name, theirs in rivals.items()
+        }
     return result
+
+
+def cautions(played: Mapping[str, Episodes], limits: Iterable[str]) -> list[str]:
+    """Of scores and limits that a reader would take to have counted."""
+    notes = [
+        f"No episode reported a cost named '{name}', so its limit had no effect."
+        for name in limits
+        if not any(f"costs/{name}" in episodes for episodes in played.values())
+    ]
+    scored = np.isfinite(join(list(played.values())).get("score", np.zeros(0)))
+    if scored.any() and not scored.all():
+        notes.append(
+            f"{(~scored).sum():,} of {len(scored):,} episodes had no score, so policies are compared by return."
+        )
+    return notes
 
 
 def write_results(folder: Path, result: Result, played: Mapping[str, Episodes]) -> None:
@@ -61,7 +87,7 @@ def write_results(folder: Path, result: Result, played: Mapping[str, Episodes]) 
         writer = csv.writer(file)
         writer.writerow(["policy", *table])
         for name, *values in zip(names, *table.values(), strict=True):
-            writer.writerow([_inert(name), *("" if np.isnan(value) else f"{value:.10g}" for value in values)])
+            writer.writerow([inert(name), *("" if np.isnan(value) else f"{value:.10g}" for value in values)])
     with replacing(folder / "result.json") as draft:
         draft.write_text(json.dumps({"format": FORMAT, **result}, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
@@ -82,6 +108,6 @@ def _group(episodes: Episodes, group: str) -> Episodes:
     return {name.removeprefix(prefix): column for name, column in episodes.items() if name.startswith(prefix)}
 
 
-def _inert(text: str) -> str:
+def inert(text: str) -> str:
     """A spreadsheet would run a cell that begins like a formula."""
     return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text

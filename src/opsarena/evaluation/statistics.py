@@ -1,12 +1,19 @@
-"""Means with 95% intervals."""
+"""Means with 95% intervals.
 
-from typing import TypedDict
+An interval is Student's, stretched on the side of the data's long tail by the first term of the Cornish-Fisher
+expansion. The other side is not drawn in to match, since one outlier can give a sample a skew that its source lacks.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from opsarena.types import Floats
 
-RESAMPLES, AT_ONCE = 4_000, 500
+Z = NormalDist().inv_cdf(0.975)
 
 
 class Interval(TypedDict):
@@ -15,15 +22,78 @@ class Interval(TypedDict):
     high: float
 
 
-def interval(values: Floats) -> Interval:
-    """The mean of two or more episodes' values, with a percentile bootstrap interval.
+class Noise(NamedTuple):
+    """One independent part of an estimate's error."""
 
-    For a paired comparison, pass the episode-by-episode differences. The resampling is seeded, so the
-    same values always give the same interval. It is SciPy's, whose import would delay a run's first step.
+    variance: float
+    third_cumulant: float
+    freedom: float  # the degrees of freedom behind the variance
+
+    @classmethod
+    def of_mean(cls, values: Floats) -> "Noise":
+        """Of independent values. One alone shows no noise."""
+        errors, count = values - values.mean(), len(values)
+        if values.min() == values.max():
+            return cls(0.0, 0.0, math.inf)
+        return cls(float(errors @ errors) / (count - 1) / count, float((errors**3).sum()) / count**3, count - 1)
+
+    @classmethod
+    def total(cls, parts: Sequence["Noise"]) -> "Noise":
+        """Of parts of one kind, with Welch and Satterthwaite's degrees of freedom."""
+        if not (variance := sum(part.variance for part in parts)):
+            return cls(0.0, 0.0, math.inf)
+        freedom = 1 / sum((part.variance / variance) ** 2 / part.freedom for part in parts)
+        return cls(variance, sum(part.third_cumulant for part in parts), freedom)
+
+    def times(self, factor: float) -> "Noise":
+        return Noise(self.variance * factor**2, self.third_cumulant * factor**3, self.freedom)
+
+
+def interval(values: Floats, blocks: Floats | None = None) -> Interval:
+    """The mean of two or more episodes' values. For a paired comparison, pass the episode-by-episode differences.
+
+    Episodes that have the same number in `blocks` need not be independent of one another.
     """
-    rng, count = np.random.default_rng(0), len(values)
-    means = [
-        np.asarray(values)[rng.integers(0, count, (AT_ONCE, count))].mean(axis=1) for _ in range(RESAMPLES // AT_ONCE)
-    ]
-    low, high = np.quantile(np.concatenate(means), [0.025, 0.975])
-    return {"mean": float(np.mean(values)), "low": float(low), "high": float(high)}
+    values = np.asarray(values, dtype=float)
+    return around(values.mean(), [Noise.of_mean(by_block(values, blocks))])
+
+
+def proportion(outcomes: Floats) -> Interval:
+    """For independent values of 0 and 1. That they are all the same does not prove that they always will be."""
+    return wilson(float(outcomes.mean()), len(outcomes))
+
+
+def wilson(rate: float, trials: float) -> Interval:
+    weight = Z**2 / (trials + Z**2)
+    centre = rate + weight * (0.5 - rate)
+    margin = math.sqrt(weight * (1 - weight) * rate * (1 - rate) + weight**2 / 4)
+    return {"mean": rate, "low": centre - margin if rate else 0.0, "high": centre + margin if rate < 1 else 1.0}
+
+
+def unpaired_difference(ours: Floats, theirs: Floats) -> Interval:
+    return around(ours.mean() - theirs.mean(), [Noise.total([Noise.of_mean(ours), Noise.of_mean(-theirs)])])
+
+
+def around(estimate: float, noises: Sequence[Noise]) -> Interval:
+    """The degrees of freedom are a harmonic mean, by each part's share of the variance.
+
+    `Noise.total` squares those shares, which is too bold where three seeds happen to agree.
+    """
+    from scipy.special import stdtrit
+
+    estimate, variance = float(estimate), sum(noise.variance for noise in noises)
+    if not variance:
+        return {"mean": estimate, "low": estimate, "high": estimate}
+    t = float(stdtrit(variance / sum(noise.variance / noise.freedom for noise in noises), 0.975))
+    margin = t * math.sqrt(variance)
+    lean = (2 * Z**2 + 1) / 6 * sum(noise.third_cumulant for noise in noises) / variance
+    return {"mean": estimate, "low": estimate - margin + min(0.0, lean), "high": estimate + margin + max(0.0, lean)}
+
+
+def by_block(values: Floats, blocks: Floats | None) -> Floats:
+    """[..., episodes] -> [..., blocks]: independent values whose mean has the same error, as in a cluster sample."""
+    if blocks is None:
+        return values
+    _, places = np.unique(blocks, return_inverse=True)
+    mean, members = values.mean(axis=-1, keepdims=True), places[:, None] == np.arange(places.max() + 1)
+    return mean + (values - mean) @ members * members.shape[1] / len(blocks)

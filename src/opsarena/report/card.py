@@ -7,7 +7,7 @@ import yaml
 
 from opsarena.evaluation.results import Result
 from opsarena.report.pages import headline
-from opsarena.report.table import notes_on, spread, text_columns
+from opsarena.report.table import episodes_played, notes_on, spread, text_columns
 
 
 def model_card(repo: str, title: str, base_model: str | None, result: Result | None, finished: bool) -> str:
@@ -35,7 +35,7 @@ def _results(result: Result) -> list[str]:
         rows.append([_literal(name), spread(interval), lead, *(column[name] for column in of_text.values())])
     table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
     method = (
-        f"After {result['env_steps']:,} steps of training, on {result['episodes']} paired test episodes of "
+        f"After {result['env_steps']:,} steps of training, on {episodes_played(result)} of "
         f"{_literal(result['env'])}, {result['mode']}, with 95% intervals."
     )
     return [" ".join([method, *map(_literal, notes_on(result))]), table, "![The table as a figure](comparison.png)"]

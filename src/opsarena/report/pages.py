@@ -13,8 +13,17 @@ from opsarena.evaluation.results import Result
 from opsarena.files import replacing
 from opsarena.report import charts
 from opsarena.report.conversations import Problem
+from opsarena.report.players import described
 from opsarena.report.replay import Replay
-from opsarena.report.table import measures_in, notes_on, spread, text_columns
+from opsarena.report.table import (
+    episodes_played,
+    leaderboard_rows,
+    measures_in,
+    notes_on,
+    notes_on_standings,
+    spread,
+    text_columns,
+)
 
 
 @cache
@@ -29,6 +38,7 @@ def _templates() -> Environment:
     )
     templates.filters |= {"spread": spread, "figure": "{:.3g}".format}
     templates.filters |= {"measures": measures_in, "text_columns": text_columns, "notes": notes_on}
+    templates.filters["episodes"] = episodes_played
     return templates
 
 
@@ -49,10 +59,13 @@ def write_run_report(
     series: charts.Series,
     replay: Replay | None,
     conversations: list[Problem] | None = None,
+    players: Mapping[str, str] | None = None,
 ) -> None:
+    """`players` says what the rows of the table are, where the standing baselines' descriptions do not."""
     comparison = result and charts.interval_chart(headline(result), result["measure"])
     shown = {"training": charts.training_charts(series), "replay": replay, "conversations": conversations}
-    write_page(path, "run.html", title=title, result=result, comparison=comparison, **shown)
+    legend = described(result["policies"] if result else (), players or {})
+    write_page(path, "run.html", title=title, result=result, comparison=comparison, players=legend, **shown)
 
 
 def write_sweep_report(
@@ -61,6 +74,9 @@ def write_sweep_report(
     """`curves` holds, for each task, each run's validations; `left_out` says why a job has no standing."""
     figures = {
         task: {
+            "rows": leaderboard_rows(standings),
+            "notes": notes_on_standings(standings),
+            "players": described(standings["policies"], {}),
             "standings": charts.interval_chart(headline(standings), standings["measure"]),
             "curves": charts.curves_chart(curves.get(task, {}), f"validation {standings['measure']}"),
         }
@@ -70,5 +86,12 @@ def write_sweep_report(
 
 
 def headline(result: Result) -> dict[str, Any]:
-    """Each policy's interval, from a run's result or from one task's standings in a sweep's."""
-    return {name: policy.get("mean") or policy[result["measure"]] for name, policy in result["policies"].items()}
+    """Each policy's interval, from a run's result or from one task's standings in a sweep's.
+
+    A config that has too few runs for one is a point.
+    """
+    intervals = {}
+    for name, policy in result["policies"].items():
+        own = policy.get("mean") or policy[result["measure"]]
+        intervals[name] = dict.fromkeys(own, own["mean"]) if "mean" in policy.get("too_few_runs", ()) else own
+    return intervals

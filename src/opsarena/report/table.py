@@ -4,8 +4,11 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from opsarena.evaluation.across_seeds import FEWEST_RUNS
 from opsarena.evaluation.results import Result
 from opsarena.evaluation.statistics import Interval
+
+TOO_FEW = "too few runs"
 
 
 def comparison_table(result: Result) -> Table:
@@ -14,7 +17,7 @@ def comparison_table(result: Result) -> Table:
     measures = measures_in(result)
     illegal = any(policy["illegal_rate"] for policy in policies.values())
 
-    about = f"{result['env']}: {result['episodes']} paired test episodes, {result['mode']}, 95% intervals"
+    about = f"{result['env']}: {episodes_played(result)}, {result['mode']}, 95% intervals"
     notes, of_text = notes_on(result), text_columns(result)
     table = Table(title=Text(about), caption=Text(" ".join(notes)) if notes else None, box=box.SIMPLE_HEAD)
     table.add_column("policy", overflow="fold")
@@ -35,6 +38,10 @@ def comparison_table(result: Result) -> Table:
             cells.append(Text(f"{spent['mean']:.3f}" + " over" * over, style="red" if over else ""))
         table.add_row(*cells, style="bold" if name == "trained" else None)
     return table
+
+
+def episodes_played(result: Result) -> str:
+    return f"{result['episodes']} {'paired' if result.get('paired', True) else 'unpaired'} test episodes"
 
 
 def measures_in(result: Result) -> list[str]:
@@ -59,7 +66,8 @@ def text_columns(result: Result) -> dict[str, dict[str, str]]:
 
 def notes_on(result: Result) -> list[str]:
     """What a reader must know beside the table."""
-    notes = [f"Training used the heuristic as its {use}." for use in result.get("heuristic_used_as", [])]
+    notes = list(result.get("notes", []))
+    notes += [f"Training used the heuristic as its {use}." for use in result.get("heuristic_used_as", [])]
     if "samples" in result:
         first = next(iter(result["policies"].values()))
         rule = "" if "solved" in first["metrics"] else f", and counts a {result['measure']} of 1 or more as solved"
@@ -70,17 +78,39 @@ def notes_on(result: Result) -> list[str]:
 def leaderboard_tables(result: Result) -> list[Table]:
     tables = []
     for task, standings in result["tasks"].items():
-        title = Text(f"{task}: {standings['measure']} across seeds, 95% stratified bootstrap intervals")
+        title = Text(f"{task}: {standings['measure']} across seeds, 95% intervals")
+        headings, *rows = leaderboard_rows(standings)
         table = Table(
-            "policy", "runs", "mean", "interquartile mean", "P(beats the next)", title=title, box=box.SIMPLE_HEAD
+            *headings, title=title, caption=Text(" ".join(notes_on_standings(standings))), box=box.SIMPLE_HEAD
         )
         table.columns[0].overflow = "fold"
-        policies = standings["policies"]
-        for (name, policy), rival in zip(policies.items(), [*list(policies)[1:], None], strict=True):
-            figures = [policy["mean"], policy["interquartile_mean"], policy["probability_of_improvement"].get(rival)]
-            table.add_row(Text(name), str(policy["runs"]), *(Text(spread(each) if each else "") for each in figures))
+        for row in rows:
+            table.add_row(*map(Text, row))
         tables.append(table)
     return tables
+
+
+def leaderboard_rows(standings: Result) -> list[list[str]]:
+    """The headings, and then each policy's cells."""
+    rows, policies = [["policy", "runs", "mean", "interquartile mean", "P(beats the next)"]], standings["policies"]
+    for (name, policy), rival in zip(policies.items(), [*list(policies)[1:], None], strict=True):
+        lacking, chance = policy.get("too_few_runs", []), policy["probability_of_improvement"].get(rival)
+        mean = spread(policy["mean"])
+        if "mean" in lacking:
+            mean = f"{mean.partition(' ')[0]} [{TOO_FEW}]"
+        middle = TOO_FEW if "interquartile_mean" in lacking else spread(policy["interquartile_mean"])
+        unsure = rival and "probability_of_improvement" in lacking + policies[rival].get("too_few_runs", [])
+        rows.append([name, str(policy["runs"]), mean, middle, TOO_FEW if unsure else spread(chance) if chance else ""])
+    return rows
+
+
+def notes_on_standings(standings: Result) -> list[str]:
+    if not any("too_few_runs" in policy for policy in standings["policies"].values()):
+        return []
+    fewest, most = FEWEST_RUNS["mean"], max(FEWEST_RUNS.values())
+    return [
+        f"A config needs {fewest} seeds on each task for its mean's interval, and {most} for the other two figures."
+    ]
 
 
 def spread(value: Interval, sign: str = "") -> str:

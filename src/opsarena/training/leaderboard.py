@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
-from itertools import product
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +23,16 @@ from opsarena.training.testing import Comparison, open_evaluator
 ALL_TASKS = "all tasks"
 TELLING_KEYS = ("algo.name", "algo._target_", "model.name", "model.kind")  # a label uses these before any others
 
-Contest = dict[str, list[Episodes]]
-"""On one task's test episodes: each config's runs, and each baseline as a single run."""
+
+class Contest(NamedTuple):
+    """On one task's test episodes."""
+
+    configs: dict[str, list[Episodes]]  # each one's runs
+    baselines: dict[str, list[Episodes]]  # each as a single run
+
+    @property
+    def players(self) -> dict[str, list[Episodes]]:
+        return self.configs | self.baselines
 
 
 class Entrant(NamedTuple):
@@ -42,7 +50,7 @@ class Entrant(NamedTuple):
         env = {
             key: value
             for key, value in as_data(self.config.env).items()
-            if key not in ("curriculum", "workers", "vectorised")
+            if key not in ("curriculum", "workers", "timeout", "vectorised")
         }
         return dict(flatten({"env": env, "eval": evaluation}))
 
@@ -92,7 +100,7 @@ def run_leaderboard(
         task += f" ({label})" * (len({entrant.config.env.label for entrant in entrants}) < len(set(labels)))
         methods = [method or "trained" for method in _labels([rival.method for rival in rivals], TELLING_KEYS)]
         contests[task] = _contest(rivals, methods, examine)
-        for name, runs in contests[task].items():
+        for name, runs in contests[task].players.items():
             played |= {f"{task}: {name} #{number}": episodes for number, episodes in enumerate(runs)}
         curves[task] = {
             f"{rival.folder.path.name}: {method}": curve
@@ -112,35 +120,37 @@ def run_leaderboard(
 
 
 def _contest(rivals: Sequence[Entrant], methods: Sequence[str], examine: Examiner) -> Contest:
-    contest: Contest = {}
-    baselines: Contest = {}
+    contest = Contest({}, {})
     for rival, method in zip(rivals, methods, strict=True):
-        played = examine(rival, baselines)
-        contest.setdefault(method, []).append(played.pop("trained"))
-        baselines |= {name: [episodes] for name, episodes in played.items()}
-    return contest | baselines
+        played = examine(rival, contest.baselines)
+        contest.configs.setdefault(method, []).append(played.pop("trained"))
+        contest.baselines.update({name: [episodes] for name, episodes in played.items()})
+    return contest
 
 
 def _standings(contests: Sequence[Contest]) -> dict[str, Any]:
     """Of the policies that took part in all the `contests`, best first."""
-    measure = measure_of(*(episodes for contest in contests for runs in contest.values() for episodes in runs))
+    tasks = [contest.players for contest in contests]
+    measure = measure_of(*(episodes for task in tasks for runs in task.values() for episodes in runs))
+    blocks = [next(iter(task.values()))[0].get("block") for task in tasks]
     strata = {
-        name: [np.stack([episodes[measure] for episodes in contest[name]]) for contest in contests]
-        for name in contests[0]
-        if all(name in contest for contest in contests)
+        name: [np.stack([episodes[measure] for episodes in task[name]]) for task in tasks]
+        for name in tasks[0]
+        if all(name in task for task in tasks)
     }
-    policies: dict[str, Any] = {
-        name: {
+    seeds = {name: min(map(len, strata[name])) for name in contests[0].configs if name in strata}
+    policies: dict[str, Any] = {}
+    for name, runs in strata.items():
+        lacking = [figure for figure, fewest in across_seeds.FEWEST_RUNS.items() if seeds.get(name, fewest) < fewest]
+        policies[name] = {
             "runs": sum(map(len, runs)),
-            "mean": across_seeds.mean(runs),
-            "interquartile_mean": across_seeds.interquartile_mean(runs),
+            "mean": across_seeds.mean(runs, blocks),
+            "interquartile_mean": across_seeds.interquartile_mean(runs, blocks),
             "probability_of_improvement": {},
-        }
-        for name, runs in strata.items()
-    }
-    for name, rival in product(strata, repeat=2):
-        if name != rival:
-            probability = across_seeds.probability_of_improvement(strata[name], strata[rival])
+        } | ({"too_few_runs": lacking} if lacking else {})
+    for name, rival in permutations(strata, 2):
+        if min((seeds[each] for each in (name, rival) if each in seeds), default=1) > 1:  # or no seed varies
+            probability = across_seeds.probability_of_improvement(strata[name], strata[rival], blocks)
             policies[name]["probability_of_improvement"][rival] = probability
     return {"measure": measure, "policies": dict(sorted(policies.items(), key=lambda item: -item[1]["mean"]["mean"]))}
 

@@ -1,5 +1,6 @@
 """Put saved policies and baselines through the same test episodes. Training and `evaluate.py` both end here."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,9 +15,10 @@ from opsarena.envs.limits import limits_of
 from opsarena.envs.seeds import TEST
 from opsarena.envs.settings import EnvSettings
 from opsarena.envs.text.batch import TextBatch
+from opsarena.envs.trial import findings_of
 from opsarena.errors import UsageError
 from opsarena.evaluation.evaluator import Evaluator
-from opsarena.evaluation.results import Result, compare, write_results
+from opsarena.evaluation.results import Result, cautions, compare, write_results
 from opsarena.evaluation.settings import EvalSettings
 from opsarena.folder import RunFolder
 from opsarena.policies.networks.sb3_zip import SB3Zip
@@ -32,6 +34,9 @@ from opsarena.settings import flatten
 from opsarena.tracking.history import read_series
 from opsarena.tracking.logger import RunLogger
 from opsarena.training.config import RunConfig, parse_config, read_config
+from opsarena.training.trial_checks import check_trial
+
+log = logging.getLogger(__name__)
 
 WIDTH_OF_A_LOG = 160
 
@@ -61,6 +66,18 @@ class Comparison:
             policies["untrained"] = subject.untrained
         return policies
 
+    def players(self) -> dict[str, str]:
+        """What those in the table are, but for the standing baselines."""
+        checkpoint = self.eval.checkpoint
+        return {
+            **{
+                name: f"the {checkpoint} policy of {_named(run)}" if isinstance(run, RunFolder) else _named(run)
+                for name, run in zip(self.policies(), self.runs, strict=False)
+            },
+            **{name: f"the function {reference}" for name, reference in self.eval.baselines.items()},
+            **{name: f"the model {each.model}, behind an endpoint" for name, each in self.eval.endpoints.items()},
+        }
+
     def _tested(self, run: RunFolder | SB3Zip) -> Path | SB3Zip:
         if isinstance(run, SB3Zip):
             return run
@@ -69,6 +86,12 @@ class Comparison:
         remedies = [f"eval.checkpoint={name}" for name in ("final", "best", "latest") if run.policy(name).is_dir()]
         remedies += [f"resume={run.path}"] * (run.checkpoint.exists() or not remedies)
         raise UsageError(f"{run.path} has no {folder.name}/. Try {', or '.join(remedies)}.")
+
+
+def require_testable(comparison: Comparison, device: torch.device) -> None:
+    """For a test that follows no training: refuse now whatever cannot be played, and give the trial's warnings."""
+    with closing(open_evaluator(comparison, device)) as evaluator:
+        check_trial(comparison.env, evaluator.env, comparison.cost_limits, comparison.eval.baselines)
 
 
 def open_evaluator(comparison: Comparison, device: torch.device) -> Evaluator:
@@ -103,6 +126,9 @@ def run_test(comparison: Comparison, out: RunFolder, logger: RunLogger, device: 
     if not (played := played | answered):
         raise UsageError("No endpoint answered, so there is nothing to compare.")
     notes = read_notes(subject.policy(settings.checkpoint)) if subject else {}
+    limits, unpaired = limits_of(evaluator.env, comparison.cost_limits), findings_of(comparison.env).unpaired
+    if warnings := cautions(played, [] if evaluator.env.unwrapped.costs else limits):
+        log.warning(" ".join(warnings))
     about = {
         "env": comparison.env.label,
         "env_version": evaluator.env.version,
@@ -112,11 +138,12 @@ def run_test(comparison: Comparison, out: RunFolder, logger: RunLogger, device: 
         "samples": settings.samples if settings.samples > 1 else None,
         "checkpoint": settings.checkpoint if subject else None,
         "opponent": settings.opponent if evaluator.opponent else None,
-        "cost_limits": limits_of(evaluator.env, comparison.cost_limits) or None,
+        "cost_limits": limits or None,
         "heuristic_used_as": notes.get("heuristic_used_as") or None,
         "left_out": left_out or None,
+        "notes": [f"Results are unpaired, since {unpaired}."] * bool(unpaired) + warnings or None,
     }
-    result = {key: value for key, value in about.items() if value is not None} | compare(played)
+    result = {key: value for key, value in about.items() if value is not None} | compare(played, paired=not unpaired)
     write_results(out.path, result, played)
     logger.log_everywhere(_test_metrics(result), notes.get("env_steps", 0))
     replay, conversations = None, None
@@ -133,7 +160,8 @@ def run_test(comparison: Comparison, out: RunFolder, logger: RunLogger, device: 
         (out.path / "samples.txt").write_text(samples, encoding="utf-8")
     draw_comparison(out.path / "comparison.png", {f"{result['env']}: test {result['measure']}": headline(result)})
     series = read_series(subject.metrics) if subject else {}
-    write_run_report(out.report, _title(config, comparison.env.label), result, series, replay, conversations)
+    title = _title(comparison, config)
+    write_run_report(out.report, title, result, series, replay, conversations, comparison.players())
     logger.upload(*out.findings, out.metrics)
     return result
 
@@ -148,10 +176,17 @@ def _test_saved(evaluator: Evaluator, name: str, saved: Path | SB3Zip, replay: b
     return evaluator.test(name, partial(as_player, policy)), first_episode(evaluator, policy) if replay else None
 
 
-def _title(config: RunConfig | None, tested_on: str) -> str:
-    if config is None:
-        return tested_on
-    return config.label + f", tested on {tested_on}" * (tested_on != config.env.label)
+def _title(comparison: Comparison, config: RunConfig | None) -> str:
+    tested_on = comparison.env.label
+    if config and config.env.label == tested_on and len(comparison.runs) == 1:
+        return config.label
+    return f"Test on {tested_on}: {', '.join(map(_named, comparison.runs)) or 'the baselines'}"
+
+
+def _named(run: RunFolder | SB3Zip) -> str:
+    if isinstance(run, SB3Zip):
+        return run.path.name
+    return f"{run.path.name} (trained by {parse_config(read_config(run.config)).label})"
 
 
 def _shown(played: Collection[str], endpoints: Collection[str]) -> list[str]:
