@@ -94,8 +94,10 @@ def draw(fleets: Record, rows: Ints, pool: Ints, cells: Record, machines: Record
         fleet = fleets[row]
         fleet.pace = 1
         for _ in range(integer(fleet.events, 1, fleet.task.resources)):
+            place = pool[integer(fleet.events, 0, len(pool) - 1)]
             factor = fleet.task.load_spread ** between(fleet.events, -1.0, 1.0)
-            install(fleet, pool[integer(fleet.events, 0, len(pool) - 1)], factor, cells, machines)
+            fully_busy = 1 / max(LEAST_DEMAND, cells[place].typical)  # no reading shows more than that
+            install(fleet, place, min(factor, max(1.0, fully_busy)), cells, machines)
 
 
 @compiled

@@ -59,7 +59,7 @@ class RecordedCloudTask(CloudTask):
     """What a fleet's traces cannot tell. An episode has up to `resources` of the fleet, for `steps` steps."""
 
     steps: int = Field(default=24, ge=1, le=120)
-    resources: int = Field(default=8, ge=1, le=SLOTS)
+    resources: int = Field(default=4, ge=1, le=SLOTS)
     step_minutes: int = Field(default=60, ge=1, le=10_080)
     lookback: int = Field(default=168, ge=1, le=10_000)  # the steps that a resource's typical load is taken over
     overload_above: float = Field(default=0.9, ge=0.01, le=1)  # the fraction of its CPU
