@@ -30,7 +30,7 @@ def as_number(value: Any) -> Any:
     return whole(value) if isinstance(value, str) else value
 
 
-def up_to(limit: int) -> AfterValidator:
+def up_to(limit: float) -> AfterValidator:
     """For a number that would make sense if it were larger, but that no run could cope with."""
 
     def check(value: float) -> float:
@@ -46,6 +46,7 @@ Natural = Annotated[int, Field(ge=0), BeforeValidator(as_number)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(as_number)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(as_number)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(as_number)]
+Factor = Annotated[Positive, up_to(1e30)]  # that goes into float32 arithmetic
 Size = Annotated[Count, up_to(LARGEST_SIZE)]  # of something that is built or looped over
 Workers = Annotated[Count, up_to(4096)]  # processes, threads or connections
 Seed = Annotated[Natural, up_to(2**64 - 1)]  # PyTorch takes no more

@@ -320,9 +320,29 @@ def test_a_bank_reads_the_same_however_it_was_saved(tmp_path, name, text):
 
 
 @pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", 'Task, needs and split (March export)\ntask,needs,split\n"soup, hot"\ncoat\n'),
+        ("a.csv", 'Task, needs and split (March export)\ntask,notes\n"soup, hot",a\ncoat,b\n'),
+        ("a.tsv", "Task, needs and split (March export)\n\ntask\nsoup, hot\ncoat\n"),
+        ("a.csv", 'task,seeds\n"soup, hot",1\ncoat,2\n'),
+    ],
+)
+def test_titles_commas_and_other_columns_are_not_taken_for_a_banks_own(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert [entry.text for entry in read_entries(tmp_path / name, NAMES)] == ["soup, hot", "coat"]
+
+
+@pytest.mark.parametrize(
     ("name", "text", "message"),
     [
         ("a.csv", "title\nsoup\n", "line 1: expected a header"),
+        (
+            "a.csv",
+            "Type,Summary\nTask,Build a table\nStory,Sit\n",
+            "line 1: expected a header with a column named 'task'",
+        ),
+        ("a.csv", 'Type,Summary\n\nStory,"Sit, eat"\n\nTask,Build\n', "line 1: expected a header .* If line 5 is"),
         ("a.csv", "task,need\nsoup,cook\n", "line 1: unknown column 'need'"),
         ("a.csv", "task,Task\n", "line 1: 'task' is there twice"),
         ("a.csv", "task\n\nsoup, hot\n", "line 3: more cells than columns"),

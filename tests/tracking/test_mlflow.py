@@ -1,4 +1,5 @@
 import time
+from collections import OrderedDict
 from pathlib import Path
 from unittest.mock import patch
 
@@ -7,10 +8,12 @@ import numpy as np
 import pytest
 
 from opsarena import PPO, UsageError, load_policy
+from opsarena.folder import RunFolder
 from opsarena.simulators.cloud import Cloud
 from opsarena.tracking import logger
 from opsarena.tracking.history import append_entry, read_series
 from opsarena.tracking.mlflow_store import connect
+from opsarena.tracking.settings import LoggerSettings
 from support.prompts import PROMPTS, write_prompts
 from support.runs import ROOT, evaluate, mean, refusal, run_id_of, same_weights, toy, train
 
@@ -170,3 +173,41 @@ def test_a_model_with_an_outside_class_loads_only_once_it_is_trusted(monkeypatch
         mlflow.pyfunc.load_model(address := f"runs:/{run_id_of('run')}/model")
     monkeypatch.setenv("OPSARENA_TRUST_CODE", "true")
     assert "memory" in mlflow.pyfunc.load_model(address).metadata.signature.inputs.input_names()
+
+
+def test_a_project_that_is_moved_keeps_its_runs_and_its_data(tiny_model, monkeypatch, tmp_path):
+    Path("old").mkdir()
+    monkeypatch.chdir("old")
+    write_prompts()
+    words = f"algo=grpo model.name={tiny_model()} model.max_new_tokens=2 {PROMPTS} eval.every=0 algo.envs=1"
+    result = train(f"{words} total_steps=1 logger=mlflow")
+    monkeypatch.chdir((tmp_path / "old").rename(tmp_path / "new"))
+    assert evaluate("run=run logger=mlflow trust_code=true") == result
+    assert list(Path("mlruns").rglob(f"{run_id_of('evaluation')}/artifacts/result.json"))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", connect()[1])
+    monkeypatch.setattr("mlflow.tracking._tracking_service.utils._artifact_repos_cache", OrderedDict())  # as if new
+    assert load_policy(f"runs:/{run_id_of('run')}").reply("1 + 1?") == load_policy("run").reply("1 + 1?")
+    assert mlflow.pyfunc.load_model(f"runs:/{run_id_of('run')}/model")
+    assert not (tmp_path / "old").exists()
+
+
+def test_names_that_mlflow_would_spell_alike_stay_apart_across_a_resume():
+    folder = RunFolder.create("run", "")
+    for step, metrics in enumerate([{"CO2 [kg]": 1.0}, {"CO2 (kg)": 2.0, "CO2 [kg]": 1.0}, {"CO2 (kg)": 2.0}]):
+        with logger.tracking(LoggerSettings(name="mlflow"), folder, {"a(": 1, "a[": 2}) as opened:
+            opened.log_metrics(metrics, step)
+    client, run_id = connect()[0], run_id_of("run")
+    data = client.get_run(run_id).data
+    values = {
+        data.tags[f"metric.{name}"]: [point.value for point in client.get_metric_history(run_id, name)]
+        for name in data.metrics
+    }
+    assert values == {"CO2 [kg]": [1, 1], "CO2 (kg)": [2, 2]}
+    assert data.params == {"a_": "1", "a_ 2": "2"}
+
+
+def test_a_store_whose_creation_was_cut_short_is_made_again():
+    with patch("alembic.command.upgrade", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        connect()
+    assert not Path("mlflow.db").exists()
+    assert connect()[0].get_experiment("0").name == "Default"

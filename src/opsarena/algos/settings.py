@@ -7,9 +7,15 @@ from typing import Annotated, ClassVar
 from pydantic import AfterValidator
 
 from opsarena.parts import Named, Part
-from opsarena.settings import LARGEST_SIZE, Count, NonNegative, Positive, Share, Size, one_of, settings
+from opsarena.settings import LARGEST_SIZE, Count, Factor, NonNegative, Positive, Share, Size, one_of, settings
 
 Schedule = Annotated[str, one_of("constant", "linear", "cosine")]  # the last two end at zero
+
+
+def _not_too_cold(temperature: float) -> float:
+    if temperature < 1e-20:  # the logits would overflow
+        raise ValueError("the least is 1e-20")
+    return temperature
 
 
 @settings
@@ -27,7 +33,7 @@ class AlgoSettings(Part):
     learning_rate: Positive = 3e-4
     learning_rate_schedule: Schedule = "linear"
     max_grad_norm: Positive = 0.5
-    temperature: Positive = 1.0
+    temperature: Annotated[Positive, AfterValidator(_not_too_cold)] = 1.0
     # Added to the environment's own limits; None lifts one. Only `ppo_lag` trains to meet them.
     cost_limits: dict[str, float | None] = field(default_factory=dict)
 
@@ -64,8 +70,8 @@ class RLSettings(AlgoSettings):
     rollout_steps: Size | None = 128  # None plays whole episodes
     minibatches: Size = 4  # optimiser steps in each pass
     gamma: Share = 0.99
-    clip: Positive = 0.2
-    clip_high: Positive | None = None  # how far a ratio may rise, if that is to differ from `clip`
+    clip: Factor = 0.2
+    clip_high: Factor | None = None  # how far a ratio may rise, if that is to differ from `clip`
     clip_schedule: Schedule = "constant"
     entropy_bonus: NonNegative = 0.0
     gaussian_entropy: Share = 1.0  # the share of that bonus for continuous actions, whose entropy has no ceiling

@@ -11,7 +11,7 @@ from opsarena.envs.adapters.settings import AdapterSettings, RemoteSettings
 from opsarena.envs.text.settings import GameSettings, PromptsSettings, TextEnvSettings
 from opsarena.evaluation.settings import EndpointBaseline
 from opsarena.parts import keys_of
-from opsarena.policies.settings import LanguageSettings, NetworkSettings
+from opsarena.policies.settings import LanguageSettings, NetworkSettings, VllmSettings
 from opsarena.settings import settings
 from opsarena.simulators.settings import SimulatorSettings
 from opsarena.training.config import SECTIONS, RunConfig
@@ -33,6 +33,7 @@ BY_GROUP: dict[str, dict[str, type]] = {
     },
     "model": {"network": NetworkSettings, "language": LanguageSettings},
     "algo": dict(ALGORITHMS),
+    "sampler": {"vllm": VllmSettings},
 }
 SCHEMAS: dict[str, type] = {name: kind for kinds in BY_GROUP.values() for name, kind in kinds.items()} | SECTIONS
 

@@ -50,6 +50,8 @@ CHANGEABLE_ON_RESUME = (
     "env.traces",  # these three may move, and a saved fingerprint refuses other data
     "env.inventory",
     "env.cases",
+    *(f"sampler.{key}" for key in ("url", "timeout", "retry_seconds", "concurrency", "max_gap")),
+    *(f"model.{key}" for key in ("pack_tokens", "cache_tokens", "checkpointing")),  # after running out of memory
 )
 # Optuna's plugin would minimise, and its trials must come in the same order for a sweep to be resumed.
 OPTUNA = ("hydra.sweeper.direction=maximize", "hydra.sweeper.sampler.seed=0")

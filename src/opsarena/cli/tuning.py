@@ -18,13 +18,19 @@ def traits(config: DictConfig) -> list[str]:
     env, language = parse_env(data), config.model.get("kind") == "language"
     text = language and env.self_contained().for_a_language_model().takes_text()
     applies = {
+        "recorded": bool(getattr(env, "records", None)),
         "language": language,
         "episodes": config.algo.get("groups") == "episode",
         "written": text or (language and config.model.decoding == "free"),
         "text": text,
     }
     own = [] if env.is_outside else [str(env.name)]
-    return [env.kind, *own, *(trait for trait in applies if applies[trait])]
+    found = [env.kind, *own, *(trait for trait in applies if applies[trait])]
+    if language:
+        from opsarena.training.choices import gpu_traits  # and so PyTorch
+
+        found += gpu_traits(config.trainer.accelerator)
+    return found
 
 
 def tuning_overrides(config: DictConfig, conf: Path) -> list[str]:

@@ -30,11 +30,11 @@ def prepare(database: Path) -> None:
 
 def _create(database: Path) -> None:
     """It takes seconds, and MLflow can neither use nor finish a store that is half made."""
-    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+    from mlflow.store.db.utils import _initialize_tables
+    from sqlalchemy import NullPool, create_engine
 
     with replacing(database) as draft:
-        SqlAlchemyStore(uri := f"{SCHEME}{draft}", ARTIFACTS).engine.dispose()
-        del SqlAlchemyStore._engine_map[uri]
+        _initialize_tables(create_engine(f"{SCHEME}{draft}", poolclass=NullPool))
 
 
 def _follow_move(database: Path) -> None:

@@ -59,9 +59,9 @@ def estimate(config: RunConfig, env: AnyBatch) -> tuple[float, float]:
 
     kept = ROW + FLOAT * (spec.features + team) + spec.mask_size
     # At its end a rollout is joined, normalised and scored as a whole. An update has a minibatch's activations.
-    scoring = FLOAT * (2 * spec.features + team + 4 * outputs + (towers - 1) * activations)
+    scoring = FLOAT * (2 * spec.features + team + 3 * outputs + (towers - 1) * activations)
     updating = FLOAT * (2 * spec.features + 4 * outputs + (towers + 1) * activations) / getattr(algo, "minibatches", 1)
-    group = (spec.mask_size // 2 if algo.group_size == "all" else algo.group_size) if branches else 0
+    group = (spec.mask_size // 4 if algo.group_size == "all" else algo.group_size) if branches else 0
     return weights, rows * (kept + max(scoring, updating) + 8 * FLOAT * group) + lanes * group * agents * kept
 
 

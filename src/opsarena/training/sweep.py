@@ -25,6 +25,7 @@ FREE_TO_CHANGE = (
     "run_dir",
     "logger.",
     "hub.",
+    "sampler.url",
     "trainer.threads",
     "trainer.checkpoint_seconds",
     "trainer.keep_checkpoints",
@@ -43,15 +44,18 @@ def run_job(make_config: Callable[[], tuple[RunConfig, bool]], job: RunFolder, n
     A failure is recorded and not raised, so that the other jobs go on. `make_config` also gives `trust_code`.
     """
     from opsarena.training.assembly import self_contained
+    from opsarena.training.choices import with_choices_of
     from opsarena.training.launch import leads
     from opsarena.training.run import train
 
     try:
         config, trust = make_config()
         config = replace(self_contained(config, new=False), run_dir=str(job.path))
-        if not job.config.exists() or parse_config(read_config(job.config)).env != config.env:
+        saved = parse_config(read_config(job.config)) if job.config.exists() else None
+        if not saved or saved.env != config.env:
             config = self_contained(config, new=True)  # unless the job was saved without a new run's wording
-        _require_same(config, job)
+        if saved:
+            _require_same(config := with_choices_of(config, saved), saved, job)
         record = _write_status if leads(config.trainer) else lambda *_, **__: None  # srun may start several ranks
         if _status(job).get("finished"):
             print(f"Job {job.path.name} has finished already.", file=sys.stderr)
@@ -97,12 +101,11 @@ def summarise(sweep: RunFolder) -> None:
     run_leaderboard(entrants, sweep, as_tested, left_out)
 
 
-def _require_same(config: RunConfig, job: RunFolder) -> None:
-    if job.config.exists():
-        ours, saved = (dict(flatten(as_data(each))) for each in (config, parse_config(read_config(job.config))))
-        for key in ours | saved:
-            if ours.get(key) != saved.get(key) and not key.startswith(FREE_TO_CHANGE):
-                raise UsageError(f"{job.path} holds another run, with {key}={saved.get(key)}. Choose another run_dir.")
+def _require_same(config: RunConfig, saved: RunConfig, job: RunFolder) -> None:
+    ours, theirs = (dict(flatten(as_data(each))) for each in (config, saved))
+    for key in ours | theirs:
+        if ours.get(key) != theirs.get(key) and not key.startswith(FREE_TO_CHANGE):
+            raise UsageError(f"{job.path} holds another run, with {key}={theirs.get(key)}. Choose another run_dir.")
 
 
 def _status(job: RunFolder) -> dict[str, Any]:
