@@ -49,6 +49,7 @@ SAME = {
     "joined to itself": lambda: edited(lambda text: text + text),
     "unsorted": lambda: saved(TABLE.sample(frac=1, random_state=0)),
     "rows with no reading": lambda: edited(lambda text: text + "2024-03-11 00:01:00,007,NaN\n2024-03-11 00:02:00,007"),
+    "a name in two spellings": lambda: edited(lambda text: text.replace("15:00,web 1", "15:00,WEB\xa0 1")),
     "other headers": lambda: saved(TABLE.set_axis(["Time (UTC)", "InstanceId", "CPUUtilization [%]"], axis=1)),
     "percent signs": lambda: saved(TABLE.assign(cpu=TABLE["cpu"].astype(str) + " %")),
     "an offset": lambda: timed(UTC.dt.tz_convert("Asia/Kolkata")),
@@ -77,6 +78,7 @@ def test_keys_settle_what_a_file_cannot():
     assert read(saved(TABLE.assign(cpu=TABLE["cpu"] / 100)), full_cpu=1) == expected
     dutch = saved(TABLE.set_axis(["tijd", "naam", "belasting"], axis=1))
     assert read(dutch, columns={"time": "Tijd", "resource": "naam", "cpu": "belasting"}) == expected
+    assert read(timed(UTC.dt.strftime("%d/%m/%Y %H:%M")), day_first=False) == expected  # the file shows its order
     Path("a.csv").write_text("time,cpu\n01/02/2024 10:00,5\n")
     assert [read("a.csv", day_first=first)[0][1].month for first in (True, False)] == [2, 1]
 

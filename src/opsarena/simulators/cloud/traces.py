@@ -12,7 +12,7 @@ from opsarena.simulators.recorded.base import Account, counted, listed
 from opsarena.simulators.recorded.files import stem, tables_in
 from opsarena.simulators.recorded.settings import RecordSettings
 from opsarena.simulators.recorded.sheet import Sheet, plain, read_sheet
-from opsarena.simulators.recorded.values import blank, flags, numbers, times
+from opsarena.simulators.recorded.values import blank, flags, name_key, numbers, spelt_alike, times
 
 _RESOURCE = (
     *(f"({word})(id|name)?" for word in ("resource", "instance", "host", "machine|vm|server|node")),
@@ -60,7 +60,8 @@ def _read_readings(paths: list[Path], settings: RecordSettings, account: Account
         tables.append(_readings_in(sheet, settings))
         headers |= set(sheet.roles)
         unread |= set(map(repr, sheet.unread))
-    rows = pd.concat(tables, keys=range(len(paths)), names=["file", "line"])
+    rows = pd.concat(tables, keys=range(len(paths)), names=["file", "line"]).sort_values("time", kind="stable")
+    rows["resource"] = spelt_alike(rows["resource"])
     filled = rows.dropna()
     readings = filled.drop_duplicates()
     _require_one_at_a_time(readings, paths, settings.time_zone)
@@ -117,14 +118,13 @@ def _require_one_at_a_time(readings: pd.DataFrame, paths: list[Path], zone: str)
 
 
 def _read_inventory(path: Path, names: np.ndarray, settings: RecordSettings, account: Account) -> pd.DataFrame:
-    """Its names may differ from the traces' in case."""
     headers = settings.headers
     as_in_traces = re.escape(plain(headers.pop("resource", "resource")))
     sheet = read_sheet(path, INVENTORY | {"resource": (as_in_traces, *_RESOURCE)}, headers)
     if "resource" not in sheet.headers:
         raise UsageError(f"{path} has no column of names. Give it the header 'resource'.")
-    known = {name.lower(): name for name in names} | {name: name for name in names}
-    table = pd.DataFrame({"resource": _names(sheet).map(lambda name: known.get(name, known.get(name.lower(), name)))})
+    known = {name_key(name): name for name in names}
+    table = pd.DataFrame({"resource": _names(sheet).map(lambda name: known.get(name_key(name), name))})
     if "size" in sheet.headers:
         table["size"] = sheet.cells["size"].mask(blank(sheet.cells["size"]))
     if "price" in sheet.headers:

@@ -11,7 +11,7 @@ from opsarena.errors import UsageError
 from opsarena.simulators.recorded.base import Account, counted, listed
 from opsarena.simulators.recorded.settings import RecordSettings
 from opsarena.simulators.recorded.sheet import Sheet, read_sheet
-from opsarena.simulators.recorded.values import blank, times
+from opsarena.simulators.recorded.values import blank, spelt_alike, times
 from opsarena.simulators.recorded.windows import PERIODS, cut
 from opsarena.types import Ints
 
@@ -101,16 +101,10 @@ def _rows_of(sheet: Sheet, settings: RecordSettings) -> pd.DataFrame:
         "arrived": found.get("arrived", time),
         "deadline": found.get("deadline", never),
         "closed": found.get("closed", time),
-        "service": _spelt_alike(service.mask(blank(service))),
+        "service": service.mask(blank(service)),
     }
-    return pd.DataFrame(rows).sort_values(["time", "arrived", "deadline", "service"])
-
-
-def _spelt_alike(names: pd.Series) -> pd.Series:
-    """Names that differ only in case or spacing are one service, spelt as the first of them in sorted order."""
-    spellings = {name: " ".join(name.split()) for name in names.dropna().unique()}
-    first = {name.lower(): name for name in sorted(spellings.values(), reverse=True)}
-    return names.map({name: first[spelt.lower()] for name, spelt in spellings.items()}).astype("str")
+    ordered = pd.DataFrame(rows).sort_values(["time", "arrived", "deadline", "service"])
+    return ordered.assign(service=spelt_alike(ordered["service"]))
 
 
 def _require_no_stray(sheet: Sheet, role: str, arrived: pd.Series) -> None:

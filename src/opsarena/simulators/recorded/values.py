@@ -1,5 +1,7 @@
-"""Times, numbers and flags from the text of a sheet's cells. An empty cell gives a missing value."""
+"""Times, numbers, flags and names from the text of a sheet's cells. An empty cell gives a missing value."""
 
+import re
+import unicodedata
 import warnings
 from contextlib import suppress
 
@@ -26,6 +28,21 @@ def blank(cells: pd.Series) -> pd.Series:
     return cells.str.lower().isin(BLANKS)
 
 
+def name_key(name: str) -> str:
+    return _tidy(name).casefold()
+
+
+def spelt_alike(names: pd.Series) -> pd.Series:
+    """Names that differ only in case, spacing or how accents are encoded are one, spelt as it first is."""
+    first: dict[str, str] = {}
+    spellings = {name: first.setdefault(name_key(name), _tidy(name)) for name in names.dropna().unique()}
+    return names.map(spellings).astype("str")
+
+
+def _tidy(name: str) -> str:
+    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", unicodedata.normalize("NFC", name)).strip()
+
+
 def numbers(sheet: Sheet, role: str) -> pd.Series:
     """A percent or currency sign is dropped, and a comma is a decimal point."""
     cells = sheet.cells[role]
@@ -46,9 +63,7 @@ def times(sheet: Sheet, roles: list[str], zone: str, day_first: bool | None) -> 
     cells = sheet.cells[[role for role in roles if role in sheet.headers]]
     distinct = pd.Series(pd.concat([cells[role] for role in cells]).unique(), dtype="str")
     distinct = distinct[~blank(distinct)]
-    if day_first is None:
-        day_first = _day_comes_first(sheet, cells, distinct)
-    parsed = _instants(distinct, zone, day_first).set_axis(distinct)
+    parsed = _instants(distinct, zone, _day_comes_first(sheet, cells, distinct, day_first)).set_axis(distinct)
     found = pd.DataFrame({role: parsed.reindex(cells[role]).set_axis(cells.index) for role in cells})
     for role in cells:
         sound = found[role].between(EARLIEST, LATEST) | blank(cells[role])
@@ -56,13 +71,15 @@ def times(sheet: Sheet, roles: list[str], zone: str, day_first: bool | None) -> 
     return found
 
 
-def _day_comes_first(sheet: Sheet, cells: pd.DataFrame, distinct: pd.Series) -> bool:
+def _day_comes_first(sheet: Sheet, cells: pd.DataFrame, distinct: pd.Series, told: bool | None) -> bool:
     """A file shows its order by any date that can be read only one way. Dots always put the day first."""
     dates = distinct[distinct.str.contains(r"^\d\d?[/.-]\d\d?[/.-]\d\d")]
     first, mark, second = (part for _, part in dates.str.extract(_DAY_AND_MONTH).items())
     days, months = dates[(first.astype(int) > 12) | (mark == ".")], dates[second.astype(int) > 12]
     if dates.empty or days.empty != months.empty:
         return not days.empty
+    if days.empty and told is not None:
+        return told
 
     def quoted(among: pd.Series) -> str:
         return f"{among.iloc[0]!r} (line {(cells == among.iloc[0]).any(axis=1).idxmax()})"
