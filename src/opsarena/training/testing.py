@@ -24,6 +24,7 @@ from opsarena.folder import RunFolder
 from opsarena.policies.networks.sb3_zip import SB3Zip
 from opsarena.policies.players import as_player
 from opsarena.policies.store import read_notes, require_fit
+from opsarena.report.backtest import backtest_tables, run_backtest
 from opsarena.report.conversations import conversations_as_text, side_by_side
 from opsarena.report.images import draw_comparison
 from opsarena.report.pages import headline, write_run_report
@@ -123,6 +124,7 @@ def run_test(comparison: Comparison, out: RunFolder, logger: RunLogger, device: 
             rival = "heuristic" if "heuristic" in evaluator.baselines else "random"
             takes[rival] = first_episode(evaluator, evaluator.baselines[rival])
         answered, left_out = evaluator.test_endpoints(settings.endpoints, config and config.model)
+        backtest = run_backtest(evaluator, played, comparison.policies().get("trained"), out.path)
     if not (played := played | answered):
         raise UsageError("No endpoint answered, so there is nothing to compare.")
     notes = read_notes(subject.policy(settings.checkpoint)) if subject else {}
@@ -141,6 +143,7 @@ def run_test(comparison: Comparison, out: RunFolder, logger: RunLogger, device: 
         "cost_limits": limits or None,
         "heuristic_used_as": notes.get("heuristic_used_as") or None,
         "left_out": left_out or None,
+        "backtest": backtest,
         "notes": [f"Results are unpaired, since {unpaired}."] * bool(unpaired) + warnings or None,
     }
     result = {key: value for key, value in about.items() if value is not None} | compare(played, paired=not unpaired)
@@ -210,5 +213,7 @@ def show(result: Result | None, logger: RunLogger) -> None:
         console.width = WIDTH_OF_A_LOG
     if result:
         console.print(*(leaderboard_tables(result) if "tasks" in result else [comparison_table(result)]))
+        for part in backtest_tables(result):
+            console.print(part)
     for line in filter(None, [f"Saved in {logger.folder.path}", logger.hint()]):
         console.print(line, markup=False, soft_wrap=True)
