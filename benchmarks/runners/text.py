@@ -20,7 +20,7 @@ def checksum(completions, **_):
 
 @contextmanager
 def task(prompt_tokens, reply_tokens):
-    """The words of the run. Each word of a prompt is one token."""
+    """The words of the run, on a model of SmolLM2's shape."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -28,10 +28,15 @@ def task(prompt_tokens, reply_tokens):
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(SHAPE), dtype=torch.float32).save_pretrained(folder)
         AutoTokenizer.from_pretrained(SHAPE).save_pretrained(folder)
-        prompts = (" ".join(Random(row).choices(WORDS, k=prompt_tokens - TEMPLATE_TOKENS)) for row in range(1000))
-        rows = (json.dumps({"prompt": [{"role": "user", "content": prompt}]}) for prompt in prompts)
-        Path(folder, "prompts.jsonl").write_text("\n".join(rows))
-        yield (
-            f"{GRPO} env=prompts env.data={folder}/prompts.jsonl env.rewards=[{__name__}:checksum] "
-            f"model.name={folder} model.max_new_tokens={reply_tokens}"
-        )
+        yield task_for(folder, prompt_tokens - TEMPLATE_TOKENS, reply_tokens)
+
+
+def task_for(model, prompt_words, reply_tokens):
+    """The prompts are written in the model's folder. Each of their words is one token."""
+    prompts = (" ".join(Random(row).choices(WORDS, k=prompt_words)) for row in range(1000))
+    rows = (json.dumps({"prompt": [{"role": "user", "content": prompt}]}) for prompt in prompts)
+    Path(model, "prompts.jsonl").write_text("\n".join(rows))
+    return (
+        f"{GRPO} env=prompts env.data={model}/prompts.jsonl env.rewards=[{__name__}:checksum] "
+        f"model.name={model} model.max_new_tokens={reply_tokens}"
+    )

@@ -1,6 +1,7 @@
 """TRL's GRPOTrainer on the prompts, adapter, group size and KL penalty of the config that we are given.
 
-It runs in float32 on a CPU, without activation checkpointing, and writes no more tokens than our longest reply.
+It writes no more tokens than our longest reply. On a CPU it runs in float32, in one batch, without activation checkpointing.
+On a GPU it gets what we would choose there: 4 bits, checkpointing and the tokens in a pass.
 """
 
 import json
@@ -51,8 +52,12 @@ def _timed(config, columns, reward, longest_reply, device):
     import torch
     from datasets import Dataset
     from peft import LoraConfig
-    from transformers import TrainerCallback
+    from transformers import AutoTokenizer, BitsAndBytesConfig, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
+
+    from opsarena.policies.llm.loading import load_config
+    from opsarena.policies.llm.memory import Workload
+    from opsarena.policies.llm.sizing import sized
 
     algo, lora = config.algo, config.model.lora
 
@@ -60,23 +65,37 @@ def _timed(config, columns, reward, longest_reply, device):
         def on_train_begin(self, *_, **__):
             self.start = time.perf_counter()
 
-        def on_step_end(self, *_, **__):
+        def on_step_end(self, _, state, *__, **___):
             self.seconds = time.perf_counter() - self.start
+            if state.global_step == untimed:
+                self.start = time.perf_counter()
 
-    steps, clock, half = 10 if device == "cuda" else 1, Clock(), device == "cuda"
+    clock, half, batch = Clock(), device == "cuda", algo.envs * algo.group_size
+    untimed, steps, at_once, model, loading = 0, 1, batch, config.model, {"dtype": torch.float32}
+    if half:
+        model = sized(model, load_config(model.name), torch.device(device), Workload(reference=True))
+        tokens = len(AutoTokenizer.from_pretrained(model.name).apply_chat_template(columns["prompt"][0])["input_ids"])
+        fitting = model.pack_tokens // (tokens + longest_reply)
+        untimed, steps, at_once = 1, 2, max(size for size in range(1, max(1, fitting) + 1) if batch % size == 0)
+        loading = {"dtype": torch.bfloat16}
+        if model.four_bit:
+            loading["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
+            )
     with scratch():
         options = GRPOConfig(
             output_dir="out",
-            model_init_kwargs={"dtype": torch.bfloat16 if half else torch.float32},
-            per_device_train_batch_size=algo.envs * algo.group_size,
+            model_init_kwargs=loading,
+            per_device_train_batch_size=at_once,
+            gradient_accumulation_steps=batch // at_once,
             num_generations=algo.group_size,
             max_completion_length=longest_reply,
             beta=algo.kl_penalty,
             learning_rate=algo.learning_rate,
-            max_steps=steps,
+            max_steps=untimed + steps,
             use_cpu=device == "cpu",
             bf16=half,
-            gradient_checkpointing=False,
+            gradient_checkpointing=bool(model.checkpointing),
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
@@ -90,4 +109,4 @@ def _timed(config, columns, reward, longest_reply, device):
             peft_config=LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear"),
             callbacks=[clock],
         ).train()
-    return steps * algo.envs * algo.group_size / clock.seconds
+    return steps * batch / clock.seconds

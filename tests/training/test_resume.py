@@ -146,7 +146,7 @@ def test_a_loss_that_is_not_a_number_stops_the_run_before_it_reaches_the_weights
     def spoiled(ppo, batch):
         return loss(ppo, batch._replace(returns=batch.returns * (float("nan") if ppo.progress.iterations else 1)))
 
-    with patch.object(PPO, "loss", spoiled), pytest.raises(FloatingPointError, match="after 64 steps"):
-        train(f"algo.envs=2 total_steps=256 {EVERY_ITERATION}")
+    with patch.object(PPO, "loss", spoiled):
+        assert "after 64 steps" in refusal(train, f"algo.envs=2 total_steps=256 {EVERY_ITERATION}")
     weights = read_checkpoint(Path("run/checkpoints/last.ckpt"))["state_dict"]
     assert all(weight.isfinite().all() for weight in weights.values())

@@ -216,7 +216,7 @@ class PlainReader(SequenceReader):
 
 @torch.no_grad()
 def choose_reader(model: Any) -> type[Reader]:
-    """The quickest that the model supports, if a trial agrees with its ordinary pass. The tree's needs our attention."""
+    """The quickest that agrees with the model's ordinary pass in a trial. The tree's needs our attention."""
     vocabulary = model.get_input_embeddings().num_embeddings
     words = torch.randint(vocabulary, (30,), generator=torch.Generator().manual_seed(0))
     stem, left, right = (tuple(part.tolist()) for part in words.chunk(3))

@@ -1,0 +1,70 @@
+"""What would be slow or too large on a GPU, counted on a CPU."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from opsarena.policies.llm import attention, learner
+from support.runs import algorithm_in, policy_and_requests, sampled, scored, stirred_collector
+
+# Each of these waits for the device, or copies to it.
+TO_THE_HOST = {"item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__", "__index__", "nonzero", "unique"}
+TO_THE_DEVICE = {"tensor", "new_tensor", "as_tensor", "to"}
+
+
+class Synchronisations(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, given = function.__name__, [*args[1:], *(kwargs or {}).values()]
+        if name in TO_THE_HOST or (
+            name in TO_THE_DEVICE and (name != "to" or any(isinstance(each, torch.device) for each in given))
+        ):
+            self.counts[name] += 1
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "algo.group_size=all",
+        "env=sensors env.task=easy algo.group_size=2",  # several agents and fields
+        "model.decoding=free",
+        "model.decoding=free model.top_k=5",
+        "env=gym env.id=support.talkers:Parrot env.kwargs.turns=1 env.reply.regex='[a-z]{40}' algo.groups=episode",
+    ],
+)
+def test_an_iteration_waits_for_the_device_no_more_often_with_four_times_the_replies(tiny_model, monkeypatch, words):
+    monkeypatch.setitem(attention.BLOCK, "cpu", 10**5)
+    counts = []
+    for envs in (2, 8):
+        common = f"algo=grpo model.name={tiny_model()} model.max_new_tokens=4 model.pack_tokens=100000"
+        config, collector = stirred_collector(f"{common} algo.kl_penalty=0.1 algo.envs={envs} {words}")
+        algorithm, collector.policy.chat.stops = algorithm_in(config, collector), frozenset()
+        with Synchronisations() as mode:
+            algorithm.play_and_learn()
+        counts.append(mode.counts.total())
+    print(words, counts)
+    assert 0 < counts[1] <= counts[0] <= 100
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_the_loss_keeps_no_more_logits_for_more_tokens(tiny_model, monkeypatch, architecture):
+    monkeypatch.setattr(learner, "CHUNK_LOGITS", 420 * 8)
+    policy, requests = policy_and_requests(tiny_model(architecture), "model.decoding=free model.pack_tokens=100000")
+    policy.chat.stops, kept = frozenset(), []
+
+    def keep(tensor):
+        kept[-1] += tensor.numel() * (tensor.shape[-1:] == (420,) and tensor.grad_fn is not None)
+        return tensor
+
+    for policy.settings.max_new_tokens in (8, 80):
+        samples = sampled(policy, requests)
+        kept.append(0)
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            scored(policy, samples, "kl", kl="exact", entropy=True)
+    assert 0 < kept[0] == kept[1]

@@ -1,0 +1,21 @@
+"""Wrappers that depend on the rank that they are in."""
+
+from pathlib import Path
+
+import gymnasium
+
+from opsarena import ranks
+
+
+class Counted(gymnasium.Wrapper):
+    def reset(self, *, seed=None, options=None):
+        with Path(f"seeds-{ranks.index()}").open("a") as file:
+            print(seed, file=file)
+        return super().reset(seed=seed, options=options)
+
+
+class BrokenOnRankOne(gymnasium.Wrapper):
+    def __init__(self, env):
+        if ranks.index() == 1:
+            raise OSError("no licence on this rank")
+        super().__init__(env)
