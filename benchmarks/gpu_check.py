@@ -1,7 +1,7 @@
 """`make gpu-check`: the GPU tests, and then the 8B model's speed beside TRL's and beside the arithmetic floor.
 
-It downloads nothing, and writes 16 GB of random weights to a temporary folder. Each part has a process and a time limit of its
-own, and the JSON file is written after each. With `--tiny`, a small model runs on the CPU.
+It downloads nothing, and writes 16 GB of random weights to a temporary folder. Each part has a process and a time
+limit of its own, and the JSON file is written after each. With `--tiny`, a small model runs on the CPU.
 """
 
 import argparse
@@ -109,9 +109,9 @@ class Parts:
 
 
 def floor_seconds(work, model, device):
-    """An iteration's products: each distinct token in the reference's pass, a forward and a backward one, and in sampling.
+    """An iteration's products: each distinct token in sampling, the reference's pass, a forward and a backward one.
 
-    The weights are frozen, so a backward pass costs as much as a forward one. Listed replies need no pass to be sampled.
+    The weights are frozen, so a backward pass costs as much as a forward one. Listed replies are sampled for free.
     Each step of writing has to read every weight, which may take longer than its arithmetic.
     """
     layers, head = model["layer_weights"], model["head_weights"]

@@ -1,6 +1,6 @@
 """TRL's GRPOTrainer on the prompts, adapter, group size and KL penalty of the config that we are given.
 
-It writes no more tokens than our longest reply. On a CPU it runs in float32, in one batch, without activation checkpointing.
+It writes no more tokens than our longest reply. On a CPU it runs in float32, in one batch, without checkpointing.
 On a GPU it gets what we would choose there: 4 bits, checkpointing and the tokens in a pass.
 """
 

@@ -24,6 +24,8 @@ def play(
 
     Given an `opponent`, `player` takes one seat, which rotates with the seed, and `return` is that seat's.
     """
+    if env.keeps_state:  # or what one player left behind would meet the next
+        env.renew()
     rng, opponent_rng = np.random.default_rng(seeds[:1]).spawn(2)
     agents = len(env.agents)
     batches = []

@@ -6,7 +6,9 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, GetPydanticSchema
 
 from opsarena.parts import Named, Part, parsed
-from opsarena.settings import Count, Natural, Positive, Seconds, Size, Url, one_of, settings
+from opsarena.settings import Count, Factor, Natural, Positive, Seconds, Size, Url, one_of, settings, up_to
+
+Tokens = Annotated[Count, up_to(10**12)]
 
 
 @settings
@@ -33,7 +35,7 @@ class NetworkSettings(Part):
 @settings
 class LoraSettings:
     rank: Size = 16
-    alpha: Positive = 32.0
+    alpha: Factor = 32.0
     targets: list[str] | None = None  # None adapts every linear layer, but for experts and their router
 
 
@@ -49,8 +51,8 @@ class LanguageSettings(Part):
     # Each of these four that is None is chosen to suit the device; see `llm/sizing.py`.
     four_bit: bool | None = None
     checkpointing: bool | None = None  # recompute activations, to save memory
-    pack_tokens: Count | None = None  # the most in one pass, unless one prompt needs more
-    cache_tokens: Count | None = None  # the most whose keys and values the sampler holds
+    pack_tokens: Tokens | None = None  # the most in one pass, unless one prompt needs more
+    cache_tokens: Tokens | None = None  # the most whose keys and values the sampler holds
     # These two are for environments that take arrays.
     history: Natural = 0  # past turns in each prompt
     decoding: Annotated[str, one_of("constrained", "free")] = "constrained"

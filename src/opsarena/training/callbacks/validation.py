@@ -48,7 +48,7 @@ class Validation(Callback):
             if self.curve:
                 log.warning("An episode had no score. The learning curve and best/ start again, and go by return.")
             self.measure, self.curve, self.best = "return", [], [-math.inf, -math.inf]
-        point = interval(episodes[self.measure])
+        point = interval(episodes[self.measure], episodes.get("block"))
         self.curve.append({"env_steps": progress.env_steps, **point})  # type: ignore[dict-item]
         rank = [-_total_excess(episodes, progress.cost_limits), point["mean"]]  # meeting the limits comes first
         if rank > self.best:
