@@ -54,7 +54,7 @@ class Change(NamedTuple):
 class RecordedCloud(Recorded, Cloud):
     plan_columns = Change._fields
     dtype = kernel.RECORDED_FLEET
-    units = ("bill", "hours_overloaded", "resizes")
+    units = ("bill", "hours_overloaded", "resizes", "total_cost")
 
     def __init__(self, settings: RecordSettings, scenario: Mapping[str, Any]) -> None:
         task, source = with_scenario(RecordedCloudTask(), scenario, PARAMETERS), str(settings.traces)
@@ -109,11 +109,14 @@ class RecordedCloud(Recorded, Cloud):
             mask[..., 1 + verb :: len(VERBS)] = False
 
     def grade(self, rows: Ints) -> dict[str, Floats]:
-        fleets = self.fork(rows).states
+        fleets, money = self.fork(rows).states, self.unit_price * self.hours
+        bill = fleets["untouched_bill"] - fleets["saved"]
+        harm = self.task.outage_cost * fleets["downtime"] + self.task.change_cost * fleets["changes"]
         return {
-            "bill": (fleets["untouched_bill"] - fleets["saved"]) * self.unit_price * self.hours,
+            "bill": money * bill,
             "hours_overloaded": fleets["overloaded"] * self.hours,
             "resizes": fleets["changes"],
+            "total_cost": money * (bill + harm),
         }
 
     def follow(self, parameters: Thresholds, observation: Observation) -> Floats:
@@ -183,7 +186,7 @@ class RecordedCloud(Recorded, Cloud):
             "Its price and its capacity change alike, and its work does not.",
             f"A resource is overloaded above {task.overload_above:.0%} of its CPU. That costs "
             f"{OVERLOAD_DOWNTIME * outage:.3g} an hour, or {CRITICAL_WEIGHT:g} times as much if it is critical, and a "
-            f"resize costs {resize:.3g}. The return is the saving less these costs.",
+            f"resize costs {resize:.3g}. The total cost adds these to the bill, and it decides the verdict.",
             f"The fleet is played in {counted(len(self.groups[-1]), 'group')} of up to {task.resources}. Each may "
             f"make one change every {task.step_minutes} minutes, and begins each window at the recorded sizes.",
         ]

@@ -1,0 +1,116 @@
+"""Whole runs on made-up traces and case logs."""
+
+import csv
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from opsarena.report.backtest import _verdict
+from support.records import OPENING, cases, readings, saved
+from support.runs import crash, evaluate, refusal, same_weights, train
+
+BRIEF = "total_steps=1024 algo.envs=16 algo.rollout_steps=16 model.hidden=[16] eval.every=512"
+MARKUP, FORMULA = "<img src=x onerror=alert(1)>", "=HYPERLINK(1)"
+LEVELS = {MARKUP: 10, FORMULA: 10, "right": 65}
+
+
+def rows_of(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def other_traces(table, first, end):
+    hour = (table["timestamp"] - OPENING) / pd.Timedelta(hours=1)
+    within = hour.between(200 * first, 200 * end, inclusive="left")
+    newcomer = table[within & (table["resource"] == "right")].assign(resource="a newcomer")
+    return pd.concat([table.assign(cpu=table["cpu"].mask(within, 99 - table["cpu"])), newcomer])
+
+
+def other_cases(table, first, end):
+    within = ((table["arrived"] - OPENING).dt.days / 120).between(first, end, inclusive="left")
+    more = table[within].assign(case=table["case"] + " again", service="a new service")
+    return pd.concat([table.assign(deadline=table["deadline"].mask(within, table["arrived"])), more])
+
+
+@pytest.mark.parametrize(
+    ("words", "table", "changed"),
+    [
+        ("env=cloud env.traces=data.csv", readings(LEVELS, noise=0.1), other_traces),
+        ("env=gov env.cases=data.csv", cases(), other_cases),
+    ],
+    ids=["cloud", "gov"],
+)
+def test_the_test_periods_data_cannot_change_the_trained_weights(words, table, changed):
+    results = {}
+    for name, data in {"first": table, "test": changed(table, 0.7, 1), "training": changed(table, 0.2, 0.4)}.items():
+        saved(data)
+        results[name] = train(f"{words} {BRIEF} eval.episodes={0 if name == 'training' else 20}", name)
+    assert same_weights("first/policy", "test/policy")
+    assert same_weights("first/best", "test/best")
+    assert results["first"]["backtest"]["means"]["noop"] != results["test"]["backtest"]["means"]["noop"]
+    assert not same_weights("first/policy", "training/policy")
+
+
+def test_a_run_reports_in_the_users_units_keeps_names_as_text_and_notices_changed_data():
+    words = f"env=cloud env.traces={saved(readings(LEVELS))} env.scenario.steps=10 env.scenario.price=2 {BRIEF}"
+    whole = train(words, "whole")
+    backtest, page = whole["backtest"], Path("whole/report.html").read_text()
+    assert backtest["means"]["noop"]["bill"] == pytest.approx(3 * 2 * 10)
+    assert backtest["differences"]["heuristic - noop"]["bill"]["mean"] == pytest.approx(-2 * (5 + 4.5 + 2 + 1.75))
+    assert backtest["choice"] == "heuristic"
+    assert backtest["verdict"] in page
+    assert MARKUP not in page
+    assert "&lt;img src=x" in page
+    assert {row["resource"] for row in rows_of("whole/plan_heuristic.csv")} == {MARKUP, f"'{FORMULA}"}
+    assert len(rows_of("whole/plan.csv")) == backtest["plans"]["trained"]["changes"]
+    assert {row["block"] for row in rows_of("whole/episodes.csv")} == {"0", "1", "2"}
+
+    crash(words, after=2)
+    Path("data.csv").rename("moved.csv")
+    saved(readings(LEVELS | {"right": 66}))
+    assert "data.csv is not what this run began with" in refusal(train, "resume=run")
+    assert "env.fingerprint=null" in refusal(evaluate, "run=whole")
+    assert evaluate("run=whole env.fingerprint=null")["backtest"]["means"]["noop"] == backtest["means"]["noop"]
+    train("resume=run env.traces=moved.csv")
+    assert same_weights("run/policy", "whole/policy")
+
+
+def test_a_services_name_stays_text():
+    result = evaluate(f"env=gov env.cases={saved(cases(services=[MARKUP, FORMULA]))}")
+    page = Path("evaluation/report.html").read_text()
+    assert MARKUP not in page
+    assert "&lt;img src=x" in page
+    assert list(result["backtest"]["means"]) == ["noop", "heuristic", "recorded"]
+
+
+def test_data_for_another_simulator_is_refused():
+    assert "env.cases is for env=gov" in refusal(train, "env=cloud env.cases=data.csv")
+    assert "Europe/Amsterdam" in refusal(train, "env=gov env.cases=data.csv env.time_zone=Mars")
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("heuristic", "policy", "lead", "choice"),
+    [
+        ((1, 2), (2, 3), (0.5, 1), "trained"),
+        ((1, 2), (1, 3), (-0.1, 1), "heuristic"),
+        ((1, 2), (0, 1), (-2, -1), "heuristic"),
+        ((-1, 2), (1, 2), (-1, 1), "trained"),
+        ((-3, -2), (-2, -1), (0.5, 1), "noop"),
+    ],
+)
+def test_the_simpler_choice_stands_until_it_is_beaten(heuristic, policy, lead, choice):
+    leads = {"heuristic - noop": heuristic, "trained - noop": policy, "trained - heuristic": lead}
+    assert _verdict({pair: {"low": low, "high": high} for pair, (low, high) in leads.items()})[0] == choice
+
+
+@pytest.mark.slow
+def test_the_trained_policys_plan_finds_each_best_size():
+    saved(readings({"idle": 10, "half": 30, "right": 65, "hot": 96}, hours=336, noise=0.03))
+    train("env=cloud env.traces=data.csv total_steps=1000000")
+    assert {row["resource"]: float(row["factor"]) for row in rows_of("run/plan.csv")} == {
+        "idle": 0.25,
+        "half": 0.5,
+        "hot": 2,
+    }
