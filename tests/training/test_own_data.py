@@ -96,13 +96,15 @@ def test_data_for_another_simulator_is_refused():
         ((1, 2), (2, 3), (0.5, 1), "trained"),
         ((1, 2), (1, 3), (-0.1, 1), "heuristic"),
         ((1, 2), (0, 1), (-2, -1), "heuristic"),
-        ((-1, 2), (1, 2), (-1, 1), "trained"),
+        ((-1, 9), (1, 2), (-9, 1), "heuristic"),
+        ((-3, 1), (1, 2), (-1, 5), "trained"),
         ((-3, -2), (-2, -1), (0.5, 1), "noop"),
     ],
 )
 def test_the_simpler_choice_stands_until_it_is_beaten(heuristic, policy, lead, choice):
     leads = {"heuristic - noop": heuristic, "trained - noop": policy, "trained - heuristic": lead}
-    assert _verdict({pair: {"low": low, "high": high} for pair, (low, high) in leads.items()})[0] == choice
+    intervals = {pair: {"low": low, "mean": (low + high) / 2, "high": high} for pair, (low, high) in leads.items()}
+    assert _verdict(intervals)[0] == choice
 
 
 @pytest.mark.slow

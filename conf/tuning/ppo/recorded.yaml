@@ -1,3 +1,3 @@
-# Nothing here is rare enough to need the constant bonus that cloud's generated fleets have.
-entropy_bonus: 0.03
+learning_rate: 4e-3
+entropy_bonus: 0.1
 entropy_schedule: linear

@@ -92,19 +92,20 @@ def _table(
 
 
 def _verdict(leads: Mapping[str, Interval]) -> tuple[str, str]:
-    """By return. The simpler choice stands until the test shows that the other is better."""
-    heuristic, over_nothing = leads["heuristic - noop"], leads.get("trained - noop")
-    policy = leads.get("trained - heuristic")
-    if policy and over_nothing and policy["low"] > 0 and over_nothing["low"] > 0:
-        return "trained", "The policy is the better choice: it beats both the heuristic and doing nothing."
-    if heuristic["low"] > 0:
-        if not policy:
-            return "heuristic", "The heuristic beats doing nothing."
-        why = "it beats the policy" if policy["high"] < 0 else "it is simpler, and the test cannot tell the two apart"
-        return "heuristic", f"The heuristic is the better choice: {why}."
-    if over_nothing and over_nothing["low"] > 0:
-        return "trained", "The policy beats doing nothing, which the test cannot show of the heuristic."
-    return "noop", "The test cannot show that any change beats doing nothing."
+    """By return. The heuristic is simpler, so it stands until the test shows that the policy is better."""
+    lead, choice = leads.get("trained - heuristic"), "heuristic"
+    if not lead:
+        why = "it did better than doing nothing"
+    elif lead["low"] > 0:
+        choice, why = "trained", "it beats the heuristic"
+    elif leads["heuristic - noop"]["mean"] <= 0 < leads["trained - noop"]["low"]:
+        choice, why = "trained", "it beats doing nothing, and the heuristic does not"
+    else:
+        why = "it beats the policy" if lead["high"] < 0 else "it is simpler, and the policy is not shown to beat it"
+    if (gain := leads[f"{choice} - noop"])["mean"] <= 0:
+        return "noop", "Doing nothing is the better choice: no change has shown that it pays."
+    doubt = " Its gain over doing nothing could be chance; a longer history would tell." * (gain["low"] <= 0)
+    return choice, f"{ROWS[choice].capitalize()} is the better choice: {why}.{doubt}"
 
 
 def _plans(evaluator: Evaluator, env: "Recorded", trained: Path | SB3Zip | None, out: Path) -> dict[str, Any]:

@@ -20,7 +20,7 @@ CELL = np.dtype(
     [
         *((name, np.int32) for name in ("resource", "step", "age", "steps_left")),  # the last two, in its stretch
         *((name, np.int32) for name in ("first", "end")),  # of its readings; in a gap, of the last that there were
-        *((name, np.float32) for name in ("peak", "typical", "trend")),
+        *((name, np.float32) for name in ("use", "typical", "trend")),  # the first is its readings' mean
         ("bursty", np.uint8),
     ],
     align=True,
@@ -96,13 +96,13 @@ def _cells(
 
     cells = np.zeros(len(source), dtype=CELL)
     cells["first"], cells["end"] = first[source], end[source]
-    cells["resource"], cells["peak"] = resource[cells["first"]], cpu[cells["end"] - 1]
-    means = np.add.reduceat(cpu, first, dtype=np.float64) / (end - first)
-    stretches = pd.DataFrame({"peak": cells["peak"], "mean": means[source]}).groupby(stretch[cells["first"]])
+    cells["resource"] = resource[cells["first"]]
+    cells["use"] = (np.add.reduceat(cpu, first, dtype=np.float64) / (end - first))[source]
+    stretches = pd.DataFrame({"peak": cpu[cells["end"] - 1], "use": cells["use"]}).groupby(stretch[cells["first"]])
     cells["step"] = step[cells["first"]] + pd.Series(source).groupby(source).cumcount()
     cells["age"], cells["steps_left"] = stretches.cumcount(), stretches.cumcount(ascending=False)
     cells["typical"] = stretches["peak"].rolling(lookback, min_periods=1).quantile(TYPICAL)
-    lately, usually = (stretches["mean"].rolling(each, min_periods=1).mean().to_numpy() for each in (WARM_UP, lookback))
+    lately, usually = (stretches["use"].rolling(each, min_periods=1).mean().to_numpy() for each in (WARM_UP, lookback))
     cells["trend"] = (lately - usually) / np.maximum(cells["typical"], 0.01) / WARM_UP
     cells["bursty"] = usually < BURSTY * cells["typical"]
     return cells

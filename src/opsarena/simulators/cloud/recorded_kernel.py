@@ -20,7 +20,8 @@ RECORDED_FLEET = extended_dtype(
     RecordedCloudTask,
     [
         ("cells", np.int32, (SLOTS,)),  # of the history: each resource's last step
-        ("scales", np.float32, (SLOTS,)),  # from its readings to its load
+        ("factors", np.float32, (SLOTS,)),  # that its readings are multiplied by, as far as 100%
+        ("full_loads", np.float32, (SLOTS,)),  # what a reading of 100% stands for
         ("pace", np.int32),  # cells to a step; 0 holds the load as it is
         ("overloaded", np.float32),  # in steps of one resource
         ("changes", np.int32),
@@ -29,10 +30,10 @@ RECORDED_FLEET = extended_dtype(
 
 
 @compiled
-def take_load(resource: Record, cell: Record, scale: float) -> None:
-    resource.load = cell.peak * scale
-    resource.demand = max(LEAST_DEMAND, cell.typical * scale)
-    resource.trend, resource.batch, resource.spiking = cell.trend, cell.bursty, cell.peak > cell.typical
+def take_load(resource: Record, cell: Record, factor: float, full_load: float) -> None:
+    resource.load = full_load * min(1.0, factor * cell.use)
+    resource.demand = max(LEAST_DEMAND, full_load * min(1.0, factor * cell.typical))
+    resource.trend, resource.batch, resource.spiking = cell.trend, cell.bursty, cell.use > cell.typical
 
 
 @compiled
@@ -44,8 +45,9 @@ def install(fleet: Record, place: int, factor: float, cells: Record, machines: R
     resource.status, resource.working = RUNNING, True
     resource.size, resource.critical = machine.size, machine.critical
     resource.first_price, resource.unit_price = machine.price, machine.price / capacity(resource)
-    fleet.cells[slot], fleet.scales[slot] = place, factor * capacity(resource) / fleet.task.overload_above
-    take_load(resource, cells[place], fleet.scales[slot])
+    fleet.cells[slot], fleet.factors[slot] = place, factor
+    fleet.full_loads[slot] = capacity(resource) / fleet.task.overload_above
+    take_load(resource, cells[place], factor, fleet.full_loads[slot])
 
 
 @compiled
@@ -71,10 +73,11 @@ def play_step(fleet: Record, action: int, reward: Floats, cells: Record, reading
         reward[CHANGE] -= share * task.change_cost
     for slot in range(fleet.launched):
         fleet.cells[slot] += fleet.pace
-        resource, cell, scale = fleet.resources[slot], cells[fleet.cells[slot]], fleet.scales[slot]
-        take_load(resource, cell, scale)
+        resource, cell, factor = fleet.resources[slot], cells[fleet.cells[slot]], fleet.factors[slot]
+        take_load(resource, cell, factor, fleet.full_loads[slot])
         saving = resource.first_price - resource.unit_price * capacity(resource)
-        overloaded = share_above(readings, cell, capacity(resource) / scale)
+        limit = capacity(resource) / fleet.full_loads[slot]
+        overloaded = share_above(readings, cell, limit / factor) if limit < 1 else 0.0
         weight = CRITICAL_WEIGHT if resource.critical else 1.0
         downtime = weight * (OVERLOAD_DOWNTIME * overloaded + task.resize_downtime * (slot == target))
         fleet.untouched_bill += resource.first_price
@@ -94,10 +97,8 @@ def draw(fleets: Record, rows: Ints, pool: Ints, cells: Record, machines: Record
         fleet = fleets[row]
         fleet.pace = 1
         for _ in range(integer(fleet.events, 1, fleet.task.resources)):
-            place = pool[integer(fleet.events, 0, len(pool) - 1)]
             factor = fleet.task.load_spread ** between(fleet.events, -1.0, 1.0)
-            fully_busy = 1 / max(LEAST_DEMAND, cells[place].typical)  # no reading shows more than that
-            install(fleet, place, min(factor, max(1.0, fully_busy)), cells, machines)
+            install(fleet, pool[integer(fleet.events, 0, len(pool) - 1)], factor, cells, machines)
 
 
 @compiled

@@ -62,7 +62,7 @@ class RecordedCloudTask(CloudTask):
     resources: int = Field(default=4, ge=1, le=SLOTS)
     step_minutes: int = Field(default=60, ge=1, le=10_080)
     lookback: int = Field(default=168, ge=1, le=10_000)  # the steps that a resource's typical load is taken over
-    overload_above: float = Field(default=0.9, ge=0.01, le=1)  # the fraction of its CPU
+    overload_above: float = Field(default=0.9, ge=0.01, lt=1)  # the fraction of its CPU
     price: Positive = 0.1  # of a resource for an hour, where no inventory gives any
     load_spread: float = Field(default=3.0, ge=1, le=100)  # in training, loads are up to this many times more or less
     outage_cost: NonNegative = 20.0

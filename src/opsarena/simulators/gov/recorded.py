@@ -148,8 +148,8 @@ class RecordedGov(Recorded, Gov):
             "someone asks for them, which doing nothing never does.",
             f"Each window begins with the cases that were then open, at random stages, and {task.escalations} "
             "escalations. A case is late in the window in which its deadline passes.",
-            f"The verdict goes by return: {task.completion_reward:g} for a finished case and {task.stage_reward:g} for a stage, "
-            f"less {task.breach_cost:g} for a late case and {task.waiting_cost:g} for each day that one waits.",
+            f"The verdict goes by return: {task.completion_reward:g} for a finished case and {task.stage_reward:g} for "
+            f"a stage, less {task.breach_cost:g} for a late case and {task.waiting_cost:g} for a day's wait.",
         ]
         if task.groups > 1:
             self.account.assumed.append(
