@@ -11,7 +11,8 @@ from huggingface_hub import constants
 
 from opsarena import deadlines
 from opsarena.endpoint import Endpoint, EndpointSettings, Failure
-from support.runs import evaluate, refusal, train
+from support.runs import QUIET, evaluate, finish, refusal, start, train
+from support.servers import mock
 
 
 @contextmanager
@@ -49,6 +50,28 @@ def test_a_silent_hub_is_refused_for_a_push_and_for_a_fetch(monkeypatch, tmp_pat
         assert "timed out" in refusal(train, "debug=smoke hub.repo=me/fleet")
         assert "Cannot fetch hf://me/fleet" in refusal(evaluate, "run=hf://me/fleet")
     assert not Path("run").exists()
+
+
+@pytest.mark.slow
+def test_a_run_ends_although_weights_and_biases_falls_silent(tmp_path):
+    over, owner = threading.Event(), {"id": "1", "name": "me"}
+    run = {"id": "1", "name": "run", "project": {"id": "1", "name": "opsarena", "entity": owner}}
+
+    def respond(request, body):
+        if Path("run/wandb.json").exists():
+            over.wait()
+        return 200, {"data": {"viewer": {"id": "1", "entity": "me"}, "upsertBucket": {"bucket": run, "inserted": True}}}
+
+    with mock(respond) as url:
+        variables = {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CACHE", "CONFIG", "DATA")}
+        variables |= {"WANDB_BASE_URL": url, "WANDB_API_KEY": "a" * 40, "WANDB_FINISH_TIMEOUT": "1"}
+        try:
+            said = finish(
+                start(f"{QUIET} logger=wandb algo.envs=2 total_steps=1 eval.episodes=0 run_dir=run", **variables)
+            )
+        finally:
+            over.set()
+    assert "(TimeoutError). To send it: wandb sync" in said
 
 
 def test_a_call_gives_its_own_error_and_a_late_one_is_left_behind():

@@ -59,7 +59,7 @@ def test_a_scenarios_numbers_are_decimal():
         ("outage_cost: 1:30", "outage_cost='1:30'"),
         ("outage_cost: 1:30.5", "outage_cost='1:30.5'"),
         ("resources: yes", "resources=True: give a number"),
-        ("outage_cost: 1e39", "the limit is 3.4e"),
+        ("outage_cost: 1e39", "the limit is 1e.30"),
     ],
 )
 def test_a_scenario_takes_nothing_else_for_a_number(text, message):

@@ -16,6 +16,7 @@ NEEDED = {
     **{f"env={name}": "env.id=any" for name in ("gym", "pettingzoo", "textarena", "gem", "reasoning_gym")},
     **{f"env={name}": "env._target_=my.Env" for name in ("simulator", "text")},
     "env=openenv": "env.url=http://127.0.0.1",
+    "sampler=vllm": "algo=grpo sampler.url=http://127.0.0.1",
     "env=prompts": "env.data=any env.rewards=[any]",
 }
 

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar
 from pydantic import AfterValidator
 
 from opsarena.parts import Named, Part
-from opsarena.settings import LARGEST_SIZE, Count, Factor, NonNegative, Positive, Share, Size, one_of, settings
+from opsarena.settings import LARGEST_SIZE, Count, Factor, NonNegative, Positive, Share, Size, one_of, settings, up_to
 
 Schedule = Annotated[str, one_of("constant", "linear", "cosine")]  # the last two end at zero
 
@@ -30,7 +30,7 @@ class AlgoSettings(Part):
     name: str
     envs: Size = 16  # on each rank
     epochs: Size = 4  # passes over each rollout
-    learning_rate: Positive = 3e-4
+    learning_rate: Annotated[Positive, up_to(1000)] = 3e-4
     learning_rate_schedule: Schedule = "linear"
     max_grad_norm: Positive = 0.5
     temperature: Annotated[Positive, AfterValidator(_not_too_cold)] = 1.0

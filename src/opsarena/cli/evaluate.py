@@ -145,13 +145,13 @@ def _has_a_planner(env: dict[str, Any]) -> bool:
 def _evaluate(config: RunConfig, runs: list["RunFolder | SB3Zip"]) -> RunFolder:
     from opsarena.tracking.logger import logger_class, tracking
     from opsarena.training.devices import device_of, use_threads
-    from opsarena.training.testing import Comparison, open_evaluator, run_test, show
+    from opsarena.training.testing import Comparison, require_testable, run_test, show
 
     use_threads(config.trainer)
     logger_class(config.logger)
     device = device_of(config.trainer)
     comparison = Comparison(config.env.self_contained(), config.eval, config.algo.cost_limits, runs)
-    open_evaluator(comparison, device).close()  # a mistake should leave no folder behind
+    require_testable(comparison, device)  # a mistake should leave no folder behind
     folder = RunFolder.create(config.run_dir, f"{config.env.name}-evaluate")
     parameters = {
         "runs": [str(run.path) for run in runs],
@@ -168,7 +168,7 @@ def _rank(paths: list[Path], words: Sequence[str], trust: bool) -> RunFolder:
     from opsarena.tracking.logger import logger_class, tracking
     from opsarena.training.devices import device_of, use_threads
     from opsarena.training.leaderboard import Entrant, playing_on, run_leaderboard
-    from opsarena.training.testing import open_evaluator, show
+    from opsarena.training.testing import require_testable, show
 
     entrants = []
     left_out: dict[str, str] = {}
@@ -180,7 +180,7 @@ def _rank(paths: list[Path], words: Sequence[str], trust: bool) -> RunFolder:
     logger_class(ours.logger)
     device = device_of(ours.trainer)
     for entrant in entrants:  # a mistake should leave no folder behind
-        open_evaluator(entrant.comparison, device).close()
+        require_testable(entrant.comparison, device)
     folder = RunFolder.create(ours.run_dir, "sweep-evaluate")
     parameters = {"runs": [str(entrant.folder.path) for entrant in entrants]}
     with trusting_config(ours, FOR_TESTING, trust), tracking(ours.logger, folder, parameters) as logger:

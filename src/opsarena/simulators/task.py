@@ -10,7 +10,7 @@ from opsarena.errors import checking, unknown
 from opsarena.settings import as_number
 
 _KERNEL_TYPES = {int: np.int32, float: np.float32, bool: np.uint8}
-_LARGEST: dict[Any, float] = {int: 2**31 - 1, float: 3.4e38}
+_LARGEST: dict[Any, float] = {int: 2**31 - 1, float: 1e30}  # with room for an episode's sums
 
 
 class Task(BaseModel):

@@ -73,6 +73,10 @@ class RunLogger(Logger):
         """How to look at the run."""
         return None
 
+    def remedy(self) -> str | None:
+        """How to send the service what it lacks. An evaluation cannot be resumed."""
+        return f"resume={self.folder.path}" if self.folder.config.exists() else None
+
     @property
     def save_dir(self) -> str:
         return str(self.folder.path)
@@ -158,7 +162,7 @@ class RunLogger(Logger):
             raise
         finally:
             if error := self._last_delivery(status):
-                remedy = f" To send it: resume={self.folder.path}" * self.folder.config.exists()
+                remedy = f" To send it: {self.remedy()}" if self.remedy() else ""
                 log.warning("The logger still lacks part of the run (%s).%s", error, remedy)
             for logger in self.stock:
                 logger.finalize("success" if status == "FINISHED" else "failed")

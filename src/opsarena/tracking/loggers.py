@@ -82,6 +82,7 @@ class WandbLogger(RunLogger):
                 "Run `wandb login`, set WANDB_MODE=offline, or choose another logger."
             ) from error
         self.experiment.define_metric("*", step_metric="env_steps")
+        self._records = str(Path(self.experiment.dir).parent)
         self._place = f"offline, in {folder.path}/wandb" if self.experiment.offline else self.experiment.url
         write_link(folder, "wandb", self.run_id, self.delivered)
 
@@ -99,3 +100,7 @@ class WandbLogger(RunLogger):
 
     def hint(self) -> str:
         return f"Weights & Biases: {self._place}"
+
+    def remedy(self) -> str:
+        """Its own process holds what it has been given."""
+        return shlex.join(["wandb", "sync", self._records])

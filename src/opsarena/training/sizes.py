@@ -21,6 +21,13 @@ PROCESS = 300 * 2**20  # a further rank's libraries
 FEW_ENVS = 1024  # are opened before the estimate. Any more might take minutes, so one stands in for them
 
 
+def require_room_for_ranks(config: RunConfig) -> None:
+    """Before they are started."""
+    ranks, host = processes_of(config.trainer), torch.device("cpu")
+    if (needed := (ranks - 1) * PROCESS) > (free := available(host)):
+        raise too_large(f"Starting {ranks} ranks", needed, free, host, "Lower trainer.devices.")
+
+
 def fitting_env(config: RunConfig, device: torch.device) -> AnyBatch:
     """The environments to train in, if the run fits in the memory that is free."""
     if config.algo.batch_envs > FEW_ENVS:
@@ -82,12 +89,6 @@ def _network(model: NetworkSettings, spec: EnvSpec, inputs: int, outputs: int) -
 def _require_memory(config: RunConfig, env: AnyBatch, device: torch.device) -> None:
     weights, iteration = estimate(config, env)
     ranks = processes_of(config.trainer) if device.type == "cpu" else 1  # that share the device
-    others = (ranks - 1) * (weights + iteration + PROCESS)
-    if (needed := weights + iteration + others) <= (free := available(device)):
-        return
-    remedies = {
-        "Lower algo.envs or algo.rollout_steps, or shrink the observations with env.wrappers.": iteration,
-        "Lower model.hidden or model.memory, or shrink the spaces with env.wrappers.": weights,
-        "Lower trainer.devices.": others if weights + iteration <= free else 0,
-    }
-    raise too_large("This run", needed, free, device, max(remedies, key=remedies.__getitem__))
+    if (needed := ranks * (weights + iteration)) > (free := available(device)):
+        keys = "model.hidden or model.memory" if weights > iteration else "algo.envs or algo.rollout_steps"
+        raise too_large("This run", needed, free, device, f"Lower {keys}, or shrink the observations.")

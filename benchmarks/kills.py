@@ -1,0 +1,165 @@
+"""Kill runs at random moments, and check that they resume exactly: `python -m benchmarks.kills [CASE ...]`.
+
+Each attempt gets SIGKILL at a moment drawn evenly from the length of an unbroken run, and the next attempt goes on
+from whatever is left. Attempts are forked from a process that has done the imports, to save time.
+"""
+
+import os
+import random
+import signal
+import sys
+import time
+import traceback
+from argparse import ArgumentParser
+from collections import Counter
+from contextlib import chdir, redirect_stdout, suppress
+from importlib import import_module
+from pathlib import Path
+from shutil import rmtree
+from tempfile import mkdtemp
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+import psutil
+
+from opsarena.cli import train
+from opsarena.tracking.history import read_series
+from opsarena.tracking.mlflow_store import connect
+from support.models import save_tiny_model
+from support.prompts import PROMPTS, write_prompts
+from support.runs import result_of, run_id_of, same_weights
+from support.servers import wait_until
+
+# With a checkpoint at every iteration.
+EACH = "trainer.checkpoint_seconds=1e-9 eval.episodes=20 eval.validation_episodes=8 run_dir=run"
+CASES = {
+    "network": "env.task=hard model=lstm algo.envs=8 algo.rollout_steps=20 total_steps=8000",
+    "text": f"algo=grpo model.name=../model model.dtype=float32 model.max_new_tokens=4 {PROMPTS} "
+    "env.data=../data.jsonl algo.envs=2 algo.kl_penalty=0.1 total_steps=400 eval.every=100 logger=csv",
+    "ranks": "trainer=ddp_cpu env=gov algo=ppo_lag algo.envs=4 algo.minibatches=2 total_steps=16000 logger=csv",
+}
+MOMENTS = ("start-up", "training", "a write", "the test")
+LONGEST_ATTEMPT = 600  # seconds
+
+
+def start(words: str) -> psutil.Process:
+    """The command, in a process group of its own."""
+    sys.stdout.flush()
+    if pid := os.fork():
+        return psutil.Process(pid)
+    status = 1
+    try:
+        os.setsid()
+        with Path("output.txt").open("a") as output:
+            os.dup2(output.fileno(), 1), os.dup2(output.fileno(), 2)
+        sys.argv[1:] = words.split()
+        train.main()
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        os._exit(status)
+
+
+def attempt(words: str, seconds: float, rng: random.Random) -> str | None:
+    """The moment at which it was killed, or None if it finished first. Of several ranks, one or all are killed."""
+    began, process = time.time(), start("resume=run trust_code=true" if Path("run/config.yaml").exists() else words)
+    with suppress(psutil.TimeoutExpired):
+        assert process.wait(seconds) == 0, f"an attempt failed: see {Path('output.txt').absolute()}"
+        return None
+    ranks = [process, *(child for child in process.children() if is_a_rank(child))]
+    for rank in rng.choice([ranks, *([rank] for rank in ranks)]):
+        with suppress(psutil.NoSuchProcess):
+            rank.send_signal(signal.SIGKILL)
+    if process.wait(LONGEST_ATTEMPT) == 0:  # the rank had done its part
+        return None
+    wait_until(lambda: all(map(is_over, ranks)), seconds=60)  # no rank may outlive the first
+    fresh = [path for path in Path("run").rglob("*") if path.stat().st_mtime >= began]
+    if any(path.suffix == ".draft" for path in fresh):
+        return "a write"
+    if Path("run/policy") in fresh:
+        return "the test"
+    return "training" if Path("run/metrics.jsonl") in fresh else "start-up"
+
+
+def is_a_rank(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return "opsarena.cli.join" in process.cmdline()
+    return False
+
+
+def is_over(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def differences(unbroken: Path) -> list[str]:
+    def curves(run: Path) -> dict[str, dict[int, float]]:
+        series = read_series(run / "metrics.jsonl")
+        return {name: series[name] for name in series if name.startswith(("train/", "update/", "validation/"))}
+
+    same = {name: same_weights(Path("run", name), unbroken / name) for name in ("policy", "best", "untrained")}
+    same["results"] = result_of("run")["policies"] == result_of(unbroken)["policies"]
+    same["curves"] = curves(Path("run")) == curves(unbroken)
+    if Path("run/mlflow.json").exists():
+        run = connect()[0].get_run(run_id_of("run"))
+        same["MLflow"] = run.info.status == "FINISHED" and "test/score" in run.data.metrics
+    return [name for name in same if not same[name]]
+
+
+def measure(name: str, kills: int, rng: random.Random) -> bool:
+    words, moments, runs, wrong = f"{EACH} {CASES[name]}", Counter(), 0, 0
+    with chdir(mkdtemp(dir=".", prefix=f"{name}-")):
+        began = time.monotonic()
+        assert attempt(words, LONGEST_ATTEMPT, rng) is None
+        length, unbroken = time.monotonic() - began, Path("run").absolute()
+    print(f"An unbroken {name} run takes {length:.1f} s.", file=sys.stderr)
+    while moments.total() < kills:
+        with chdir(mkdtemp(dir=".", prefix=f"{name}-")):
+            before = moments.total()
+            while moment := attempt(words, rng.uniform(0, length) if moments.total() < kills else LONGEST_ATTEMPT, rng):
+                moments[moment] += 1
+            runs += moments.total() > before
+            if found := differences(unbroken):
+                wrong += 1
+                print(f"{Path.cwd()} differs from {unbroken} in: {', '.join(found)}", file=sys.stderr)
+    print(f"| {name} | {' | '.join(str(moments[moment]) for moment in MOMENTS)} | {runs} | {runs - wrong} |")
+    return not wrong
+
+
+def warm_up() -> None:
+    """Import and compile here, once, what each attempt would."""
+    save_tiny_model("llama", "model")
+    write_prompts()
+    for module in ("opsarena.tracking.mlflow_model", "mlflow.store.tracking.sqlalchemy_store"):
+        import_module(module)
+    for words in CASES.values():
+        with chdir(mkdtemp(dir=".")):
+            train.train(
+                *train.requested(
+                    f"{EACH} {words} trainer=cpu logger=none total_steps=1".replace("trainer=ddp_cpu", "").split()
+                )
+            )
+
+
+if __name__ == "__main__":
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--kills", type=int, default=100, help="in all")
+    parser.add_argument("--seed", type=int, default=0)
+    chosen = parser.parse_args()
+    with chdir(scratch := mkdtemp(prefix="kills-")):
+        with redirect_stdout(sys.stderr):
+            warm_up()
+        print(f"| case | {' | '.join(f'kills in {moment}' for moment in MOMENTS)} | runs | identical |\n{'|---' * 7}|")
+        shares = [len(range(place, chosen.kills, len(chosen.cases))) for place in range(len(chosen.cases))]
+        rng = random.Random(chosen.seed)
+        sound = [measure(name, kills, rng) for name, kills in zip(chosen.cases, shares, strict=True)]
+    if not all(sound):
+        sys.exit(1)
+    rmtree(scratch)
