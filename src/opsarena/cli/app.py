@@ -1,4 +1,4 @@
-"""The web app: play the environments, and train and evaluate policies.
+"""The web app: play the environments, train on them or on uploads, read reports, and talk to a trained model.
 
   opsarena-app [host=127.0.0.1] [port=7860] [runs=runs]
   opsarena-app env=gym env.id=Taxi-v4                      offer your own environment too

@@ -20,7 +20,7 @@ from opsarena.policies.base import Policy
 from opsarena.policies.llm.speaker import Speaker
 from opsarena.policies.networks.actor import Actor
 from opsarena.policies.players import as_player
-from opsarena.simulators.base import Simulator
+from opsarena.simulators.guide import guide_for
 from opsarena.types import Floats, Observation, Rule, Step, TextView
 
 FORMAT = 1
@@ -40,7 +40,7 @@ class Recorder:
     """Follows the first row of a batch. A frame holds a step's moves and rewards, and the state after it."""
 
     def __init__(self, env: BatchEnv, view: TextView) -> None:
-        self.env, self.view = env, view
+        self.env, self.view, self.guide = env, view, guide_for(env, view)
         self.frames: list[Frame] = []
         self._replies = [view.replies(agent) for agent in range(len(env.spec.agents))]
         self._thoughts: dict[int, dict[str, Any]] = {}  # by agent, about the coming step
@@ -59,11 +59,11 @@ class Recorder:
 
         return player
 
-    def overrule(self, actions: Floats) -> None:
-        """The narrated policy has just chosen, but `actions` are to be played. Those are what it remembers."""
+    def overrule(self, observation: Observation, actions: Floats) -> None:
+        """The narrated policy has just chosen, but `actions` were played. Those are what it remembers."""
         self._thoughts = {}
         if isinstance(self._rule, Worded):
-            self._rule.translator.overrule(self.env.observe().active, actions)
+            self._rule.translator.overrule(observation.active, actions)
 
     def watch(self, observation: Observation, actions: Floats, step: Step) -> None:
         thoughts, self._thoughts = self._thoughts, {}
@@ -73,6 +73,7 @@ class Recorder:
             {
                 "agent": self.env.spec.agents[agent],
                 "action": self.say(agent, actions[0, agent]),
+                "said": None if step.illegal[0, agent] else self.guide.say(agent, actions[0, agent]),
                 "illegal": bool(step.illegal[0, agent]),
                 "reward": float(step.rewards[0, agent]),
                 **thoughts.get(agent, {}),
@@ -82,7 +83,11 @@ class Recorder:
         rewards = dict(zip(self.env.reward_parts, step.reward_parts[0].mean(axis=0).tolist(), strict=True))
         reward = sum(rewards.values())
         total = self.frames[-1]["total"] + reward
-        self.frames.append({"moves": moves, "rewards": rewards, "reward": reward, "total": total, **self._state()})
+        frame = {"moves": moves, "rewards": rewards, "reward": reward, "total": total, **self._state()}
+        if "scene" in frame:
+            reasons = self.guide.reasons(self.frames[-1]["scene"], frame["scene"], step.reward_parts[0])
+            frame["reasons"] = {part: reason for part, reason in reasons.items() if rewards.get(part)}
+        self.frames.append(frame)
 
     def say(self, agent: int, action: Floats) -> str:
         """In the text view's words, but with a continuous value as it was played, and not moved onto the grid."""
@@ -124,8 +129,8 @@ class Recorder:
         return actions
 
     def _state(self) -> dict[str, Any]:
-        if isinstance(self.env, Simulator) and (scene := self.env.scene(0)):
-            return {"scene": scene}
+        if self.guide.simulator:
+            return {"scene": self.guide.env.scene(0), "clock": self.guide.clock()}
         observation, spec = self.env.observe(), self.env.spec
         features = observation.features[0]
         texts = [()] * len(features) if observation.texts is None else observation.texts[0]

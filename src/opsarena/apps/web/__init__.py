@@ -1,30 +1,53 @@
-"""The web app. It plays episodes in its own process, and leaves all else to the commands."""
+"""The web app. It plays episodes and talks in its own process, and leaves all else to the commands."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import gradio as gr
 
+from opsarena.apps.web import uploads
 from opsarena.apps.web.jobs import Jobs
+from opsarena.apps.web.live_tab import LiveTab
 from opsarena.apps.web.offers import Offer
 from opsarena.apps.web.play_tab import PlayTab
-from opsarena.apps.web.work_tab import WorkTab
+from opsarena.apps.web.runs_tab import RunsTab
+from opsarena.apps.web.talk_tab import TalkTab
+from opsarena.apps.web.train_tab import TrainTab
+
+TEMPLATES = Path(__file__).parents[2] / "report" / "templates"
 
 
 def create_app(offers: Mapping[str, Offer], models: Sequence[str], jobs: Jobs, live: Sequence[str]) -> gr.Blocks:
     """`live` holds the words for `opsarena-live` that name an endpoint, if there is one. Visitors cannot set them."""
-    with gr.Blocks(title="opsarena", analytics_enabled=False) as app:
-        with gr.Tab("Play"):
-            if any(offer.takes_text for offer in offers.values()):
-                gr.Markdown("A text task cannot be played here. Train on it, and its report shows the conversations.")
-            PlayTab(app, {name: offer for name, offer in offers.items() if not offer.takes_text}, jobs.root)
-        with gr.Tab("Train and evaluate"):
-            WorkTab(app, offers, models, jobs, live)
+    starts: list[Any] = []  # the events that start a command
+    with gr.Blocks(title="opsarena", analytics_enabled=False, fill_width=True) as app:
+        with gr.Tabs() as tabs:
+            with gr.Tab("Play") as tab:
+                if any(offer.takes_text for offer in offers.values()):
+                    gr.Markdown("A text task cannot be played here. Train on it, and then talk to the model.")
+                PlayTab(app, tab, {name: offer for name, offer in offers.items() if not offer.takes_text}, jobs)
+            with gr.Tab("Train") as tab:
+                TrainTab(tab, offers, models, jobs, starts.append)
+            with gr.Tab("Runs", id="runs"):
+                runs = RunsTab(app, offers, jobs)
+            with gr.Tab("Talk") as tab:
+                TalkTab(tab, jobs)
+            if live:
+                with gr.Tab("Live") as tab:
+                    LiveTab(tab, offers["delegation"], live, jobs, starts.append)
+        for start in starts:
+            start.success(**runs.looking).then(lambda: gr.Tabs(selected="runs"), None, tabs).then(
+                js="() => scrollTo(0, 0)"
+            )
     return app
 
 
 def launch(app: gr.Blocks, host: str, port: int, block: bool = True) -> None:
-    style = Path(__file__).parents[2] / "report" / "templates" / "style.css"
+    style = "".join((TEMPLATES / name).read_text(encoding="utf-8") for name in ("style.css", "app/app.css"))
+    theme = gr.themes.Default(
+        primary_hue="blue", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]
+    )
     app.launch(
         server_name=host,
         server_port=port,
@@ -33,6 +56,7 @@ def launch(app: gr.Blocks, host: str, port: int, block: bool = True) -> None:
         prevent_thread_lock=not block,
         quiet=True,
         footer_links=[],
-        theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]),
-        css=style.read_text(encoding="utf-8"),
+        max_file_size=uploads.LARGEST,
+        theme=theme.set(body_text_color_subdued="*neutral_500", button_large_text_size="*text_md"),
+        head=f"<style>.gradio-container {{ {style} }}</style>",  # `css` would be confined to the inside of the page
     )

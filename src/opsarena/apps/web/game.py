@@ -1,7 +1,13 @@
-"""One visitor's episode, which they step by hand or leave to a policy."""
+"""One visitor's episode. They play any step by hand, or leave it to any policy."""
 
+import math
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import closing
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+from uuid import uuid4
 
 import numpy as np
 
@@ -9,99 +15,172 @@ from opsarena.envs.baselines import baselines_of
 from opsarena.envs.settings import EnvSettings
 from opsarena.errors import UsageError, unknown
 from opsarena.policies.store import read_policy, require_fit
-from opsarena.report.pages import render
-from opsarena.report.replay import MOST_STEPS, Recorder, picture_of
-from opsarena.types import Floats
+from opsarena.report.replay import MOST_STEPS, Recorder
+from opsarena.simulators.guide import Choice
+from opsarena.simulators.wording import counted, listed
+from opsarena.types import Floats, Observation, Rule
 
-Picks = dict[tuple[int, int], float]  # by agent and field
+PERSON = "you"
 
 
-class Blank(NamedTuple):
-    """A field of an action in which there is a choice to make."""
+class Setup(NamedTuple):
+    """All that decides an episode."""
+
+    env: EnvSettings
+    seed: int
+    task_text: str = ""  # for an environment that can be posed one
+
+
+class Control(NamedTuple):
+    """A field of an agent's action, as a form offers it."""
 
     agent: int
     field: int
     label: str
-    choices: list[tuple[str, float]]  # the legal ones: their words, and their values
+    plays: bool
+    value: float  # to begin with
+    options: dict[int, Choice]  # the legal ones; none for a continuous amount
+    bounds: tuple[float, float] | None  # of an amount that has both
+
+    @property
+    def name(self) -> str:
+        return f"{self.agent}-{self.field}"
+
+    def read(self, form: Mapping[str, str]) -> float:
+        try:
+            value = float(form.get(self.name, self.value))
+        except ValueError:
+            value = math.nan
+        if not (value in self.options if self.options else math.isfinite(value)):
+            raise UsageError(f"That is not a legal choice for {self.label}.")
+        return value
 
 
 class Game:
-    def __init__(self, settings: EnvSettings, policy: str | Path, seed: int, task_text: str = "") -> None:
-        """`policy` is a baseline's name or a policy's folder."""
-        self.env: Any = settings.make_arrays(1)
-        self.simulator = picture_of(settings)
-        if task_text.strip() and hasattr(self.env, "pose"):
-            self.env.pose(task_text)
-        self.recorder = Recorder(self.env, settings.text_view(self.env.spaces))
-        if isinstance(policy, Path):
-            require_fit(policy, self.env)
-            player = self.recorder.narrated(read_policy(policy, env=settings), "greedy")
-        elif (player := baselines_of(self.env).get(policy)) is None:  # type: ignore[assignment]
-            raise unknown("policy", policy, baselines_of(self.env))
-        self.env.reset(np.array([seed]))
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self._id = setup, uuid4().hex
+        self.env = cast(Any, setup.env.make_arrays(1))
+        if setup.task_text:
+            self.env.pose(setup.task_text)
+        self.recorder = Recorder(self.env, setup.env.text_view(self.env.spaces))
+        self.env.reset(np.array([setup.seed]))
         self.recorder.open()
-        self._rule = player(self.env, np.random.default_rng(seed))
+        self.players: list[str] = []  # of each step
+        self.rival_name = "heuristic" if "heuristic" in baselines_of(self.env) else "random"
+        self._steps: list[tuple[Observation, Floats]] = []
+        self._latest = np.zeros((len(self.env.agents), self.env.spec.action_size))  # each agent's last legal action
+        self._latest[:] = 0 if self.env.noop is None else self.env.noop
+        self._policy: str | Path | None = None
+        self._rule: Rule
+        self._followed: int | None = None  # the steps that the policy has seen; None if it has no memory
+
+    @property
+    def title(self) -> str:
+        return f"{self.setup.env.label}{', on your own task' * bool(self.setup.task_text)}, seed {self.setup.seed}"
+
+    @property
+    def turn(self) -> str:
+        """Names this moment of this game, so that a form from any other can be told apart."""
+        return f"{self._id}-{len(self._steps)}"
+
+    @property
+    def credits(self) -> str:
+        return listed(f"{name} ({counted(steps, 'step')})" for name, steps in Counter(self.players).items())
+
+    @property
+    def finished(self) -> bool:
+        return not self.env.observe().active.any()
 
     @property
     def over(self) -> bool:
-        return not self.env.observe().active.any() or len(self.recorder.frames) > MOST_STEPS
+        return self.finished or len(self._steps) >= MOST_STEPS
 
-    def blanks(self) -> list[Blank]:
-        return [] if self.over else [blank for blank in self._fields() if len(blank.choices) > 1]
+    def controls(self) -> list[Control]:
+        """The fields in which there is a choice to make."""
+        return [control for control in self._controls() if len(control.options) != 1 or control.plays]
 
-    def play_policy(self) -> None:
+    def play_by_hand(self, form: Mapping[str, str]) -> None:
         self._require_running()
-        self._step(self._rule(self.env.observe()))
+        actions = np.zeros((1, *self._latest.shape), dtype=np.float32)
+        for control in self._controls():
+            actions[0, control.agent, control.field] = control.read(form)
+        self._step(actions, PERSON)
 
-    def play_by_hand(self, picks: Picks) -> None:
-        """The policy looks at the step too, so that its memory keeps up."""
+    def play_policy(self, name: str, folder: Path | None = None) -> None:
+        """A baseline, or else the policy in `folder`. If it has a memory, it first watches the steps of others."""
         self._require_running()
-        actions = np.zeros((1, len(self.env.spec.agents), self.env.spec.action_size), dtype=np.float32)
-        for agent, field, label, choices in self._fields():
-            values = [value for _, value in choices]
-            if (pick := picks.get((agent, field), values[0])) not in values:
-                raise UsageError(f"That is not a legal choice for {label}.")
-            actions[0, agent, field] = pick
-        self._rule(self.env.observe())
-        self.recorder.overrule(actions)
-        self._step(actions)
+        if (folder or name) != self._policy:
+            self._take_over(name, folder)
+        if self._followed is not None:
+            for observation, actions in self._steps[self._followed :]:
+                self._rule(observation)
+                if folder:
+                    self.recorder.overrule(observation, actions)
+            self._followed = len(self._steps) + 1
+        self._step(self._rule(self.env.observe()), name)
 
-    def html(self) -> str:
-        frames, finished = self.recorder.frames, not self.env.observe().active.any()
-        score = self.env.grade(np.arange(1)).get("score", [None])[0] if finished else None
-        state = {"finished": finished, "cut": self.over and not finished, "score": score}
-        return render("game.html", frame=frames[-1], number=len(frames) - 1, simulator=self.simulator, **state)
+    def figures(self) -> dict[str, float]:
+        """By label: the score and its parts, or else whatever the environment measures, and the total reward."""
+        grade = self.env.grade(np.arange(1)) if self.finished else {}
+        total = {"total reward": self.recorder.frames[-1]["total"]}
+        if "score" not in grade:
+            return total | {metric.replace("_", " "): float(value) for metric, [value] in grade.items()}
+        labels = {"score": "score", **self.recorder.guide.score_parts()}
+        return {label: float(grade[metric][0]) for metric, label in labels.items()} | total
+
+    def comparison(self) -> list[tuple[str, float, float | None]]:
+        """Each figure of a game that is over, beside the rival's."""
+        return [(label, ours, self._rivals_figures.get(label)) for label, ours in self.figures().items()]
 
     def close(self) -> None:
         self.env.close()
 
-    def _fields(self) -> list[Blank]:
-        [masks], [active] = self.env.observe()[1:3]
-        spec, fields = self.env.spec, []
-        for agent in np.flatnonzero(active).tolist():
-            replies = self.recorder.view.replies(agent)
-            grids = self.env.spaces.grids(agent, [len(words) for words in replies])
-            for field, (words, values) in enumerate(zip(replies, grids, strict=True)):
-                legal = masks[agent, spec.fields[field]] if field < len(spec.choices) else [True] * len(words)
-                choices = zip(words, values.tolist(), legal, strict=False)
-                key, colon, _ = words[0].partition('": ')  # of a JSON reply
-                shown = [
-                    (_bare(text.removeprefix(key + colon) if colon else text), value)
-                    for text, value, ok in choices
-                    if ok
-                ]
-                label = _bare(key) if colon else f"field {field + 1}" if len(replies) > 1 else "action"
-                fields.append(Blank(agent, field, f"{spec.agents[agent]}: " * (len(spec.agents) > 1) + label, shown))
-        return fields
+    @cached_property
+    def _rivals_figures(self) -> dict[str, float]:
+        with closing(Game(self.setup)) as game:
+            while not game.over:
+                game.play_policy(self.rival_name)
+            return game.figures()
 
-    def _step(self, actions: Floats) -> None:
+    def _take_over(self, name: str, folder: Path | None) -> None:
+        if folder:
+            require_fit(folder, self.env)
+            policy = read_policy(folder, env=self.setup.env)
+            player, remembers = self.recorder.narrated(policy, "greedy"), policy.remembers
+        elif name in baselines_of(self.env):
+            player, remembers = baselines_of(self.env)[name], True
+        else:
+            raise unknown("policy", name, baselines_of(self.env))
+        self._rule = player(self.env, np.random.default_rng(self.setup.seed))
+        self._policy, self._followed = folder or name, 0 if remembers else None
+
+    def _controls(self) -> list[Control]:
+        [masks], [active] = self.env.observe()[1:3]
+        spec, controls = self.env.spec, []
+        for agent in np.flatnonzero(active).tolist():
+            for index, field in enumerate(self.recorder.guide.fields(agent)):
+                value = float(self._latest[agent, index] if field.start is None else field.start)
+                options, bounds = {}, None
+                if index < len(spec.choices):
+                    options = {
+                        each: field.choices[each] for each in masks[agent, spec.fields[index]].nonzero()[0].tolist()
+                    }
+                    value = value if value in options else min(options)
+                else:
+                    low, high = spec.low[index - len(spec.choices)], spec.high[index - len(spec.choices)]
+                    value, bounds = min(max(value, low), high), (low, high) if math.isfinite(high - low) else None
+                controls.append(Control(agent, index, field.label, field.plays, value, options, bounds))
+        return controls
+
+    def _step(self, actions: Floats, player: str) -> None:
         observation = self.env.observe()
-        self.recorder.watch(observation, actions, self.env.step(actions))
+        step = self.env.step(actions)
+        self.recorder.watch(observation, actions, step)
+        legal = observation.active[0] & ~step.illegal[0]
+        self._latest[legal] = actions[0, legal]
+        self._steps.append((observation, actions))
+        self.players.append(player)
 
     def _require_running(self) -> None:
         if self.over:
-            raise UsageError("The episode is over. Reset to play another.")
-
-
-def _bare(words: str) -> str:
-    return words.strip(' ,{}"').removeprefix("Action: ")
+            raise UsageError("This game is over. Press New game to play another.")

@@ -1,22 +1,23 @@
-"""What the app lets a visitor choose from."""
+"""The environments that the app lets a visitor choose from."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from html import escape
-from pathlib import Path
+from typing import cast
 
 import gradio as gr
 
-from opsarena.env_kinds import parse_env
+from opsarena.apps.web.runs import Run
 from opsarena.envs.settings import EnvSettings
-from opsarena.errors import UsageError
-from opsarena.folder import RunFolder
 from opsarena.simulators.settings import SimulatorSettings
-from opsarena.training.config import read_config
 
-NAMING_KEYS = ("name", "id", "data")  # of the settings, which tell one environment from another
+NAMING_KEYS = ("name", "id", "data", "traces", "cases")  # of the settings, which tell one environment from another
+ABOUT = {
+    "cloud": "cut a fleet's bill",
+    "gov": "run a district office",
+    "civic": "govern a country",
+    "delegation": "route a task to specialists",
+    "sensors": "watch targets as a team",
+}
 
 
 @dataclass(frozen=True)
@@ -31,33 +32,30 @@ class Offer:
         return self.settings.takes_text()
 
     @property
+    def takes_a_task(self) -> bool:
+        return self.settings.name == "delegation"
+
+    @property
     def tasks(self) -> list[str]:
-        return list(self.settings.simulator.tasks) if isinstance(self.settings, SimulatorSettings) else []
+        """Recorded data takes the place of a task."""
+        simulated = isinstance(self.settings, SimulatorSettings) and not self.settings.records
+        return list(cast(SimulatorSettings, self.settings).simulator.tasks) if simulated else []
+
+    @property
+    def label(self) -> str:
+        name = self.settings.name
+        return self.settings.label if not self.tasks else f"{name}: {ABOUT[name]}" if name in ABOUT else name
 
     def on(self, task: str | None) -> "Offer":
-        if not isinstance(self.settings, SimulatorSettings) or not task:
+        """The first task stands in for one of another environment, which a page may send while it changes over."""
+        if not isinstance(self.settings, SimulatorSettings) or not self.tasks:
             return self
+        task = task if task in self.tasks else self.tasks[0]
         return Offer(replace(self.settings, task=task), (*self.words, f"env.task={task}"))
 
-    def runs(self, root: Path) -> list[str]:
-        """The finished runs on this environment, within `root`, the newest first."""
-        names = []
-        for config in sorted([*root.glob("*/config.yaml"), *root.glob("*/*/config.yaml")], reverse=True):
-            with suppress(UsageError, KeyError, TypeError):  # whatever else is there is not a run
-                env = parse_env(read_config(config)["env"])
-                alike = all(getattr(env, key, None) == getattr(self.settings, key, None) for key in NAMING_KEYS)
-                if alike and RunFolder(config.parent).final.is_dir():
-                    names.append(config.parent.relative_to(root).as_posix())
-        return names
+    def suits(self, run: Run) -> bool:
+        return all(getattr(run.env, key, None) == getattr(self.settings, key, None) for key in NAMING_KEYS)
 
     def task_choices(self) -> gr.Dropdown:
         tasks = self.tasks
-        return gr.Dropdown(tasks, value=tasks[0] if tasks else None, label="Task", visible=bool(tasks))
-
-
-@contextmanager
-def shown_errors() -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise gr.Error(escape(str(error)), print_exception=False) from error  # Gradio would read it as HTML
+        return gr.Dropdown(tasks, value=tasks[0] if tasks else None, label="Task", visible=bool(tasks), min_width=220)

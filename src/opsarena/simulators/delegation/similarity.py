@@ -12,6 +12,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from opsarena.deadlines import limit_hub_waits
 from opsarena.errors import UsageError
 from opsarena.simulators.delegation.catalogue import DATA
 from opsarena.types import Floats
@@ -58,6 +59,7 @@ def _loaded(encoder: str) -> tuple[Any, Any]:
     from transformers import AutoModel, AutoTokenizer, logging
 
     logging.disable_progress_bar()
+    limit_hub_waits()
     try:
         tokenizer = AutoTokenizer.from_pretrained(encoder, trust_remote_code=False)
         return tokenizer, AutoModel.from_pretrained(encoder, trust_remote_code=False, use_safetensors=True).eval()

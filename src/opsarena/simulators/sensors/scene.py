@@ -38,4 +38,5 @@ def _target(name: str, target: Record) -> Scene:
         "priority": int(target["priority"]),
         "position": float(target["position"]),
         "arrived": not target["arrives_in"],
+        **{key: int(target[key]) for key in ("arrives_in", "leaves_in")},
     }

@@ -1,0 +1,106 @@
+"""Command lines from what a visitor typed. Neither `${...}` nor a key that names code reaches Hydra."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from opsarena.apps.web.offers import Offer
+from opsarena.apps.web.runs import SWEEP_FILE, Run
+from opsarena.errors import UsageError
+from opsarena.files import read_yaml
+
+# Each key's label. One that is left empty keeps its default.
+KNOBS = {
+    "total_steps": "Steps",
+    "eval.episodes": "Test episodes",
+    "algo.learning_rate": "Learning rate",
+    "algo.entropy_bonus": "Entropy bonus",
+    "algo.envs": "Environments at once",
+}
+MOST_SEEDS = 100
+LANGUAGE_PRESET = "smollm2_135m"  # whose settings a model that is named by its id or folder gets
+
+# The keys that a visitor may set by name. None of them can name code or a server.
+_TYPED_KEY = re.compile(
+    r"env\.(columns\.\w+|scenario\.[a-z]\w*|day_first|time_zone|full_cpu|prompt_column|answer_column|system_prompt"
+    r"|reply\.regex|expect\.regex)|model\.max_new_tokens|eval\.validation_episodes|algo\.group_size|max_minutes"
+)
+_PLAIN_CHOICE = re.compile(r"(env|algo|model|experiment|logger|env\.task|env\.rewards)=[\w,\[\]]+")
+_DATA_KEYS = (*KNOBS, "seed", "model.name", "env.data", "env.traces", "env.cases", "env.inventory")
+_LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?")
+
+
+def quoted(text: str | Path) -> str:
+    """In Hydra's grammar, where a plain path needs no quotes, and backslashes are special only before a quote."""
+    if "${" in str(text):
+        raise UsageError(f"The app cannot pass on '{text}', since it has '${{' in it.")
+    if re.fullmatch(r"/[\w/.-]+", str(text), re.ASCII):
+        return str(text)
+    return "'{}'".format(re.sub(r"(\\*)('|\Z)", lambda found: 2 * found[1] + r"\'" * bool(found[2]), str(text)))
+
+
+def numbers(values: Mapping[str, str | None]) -> list[str]:
+    words = []
+    for key, text in values.items():
+        if text := (text or "").strip():
+            try:
+                number = float(text)
+            except ValueError:
+                raise UsageError(f"{KNOBS[key]}: '{text}' is not a number, such as 20000 or 3e-4.") from None
+            words.append(f"{key}={int(number) if number.is_integer() else number}")
+    return words
+
+
+def seeds(text: str) -> list[str]:
+    """From a list, such as "0, 1, 2", in which "0-2" stands for the same."""
+    found: list[int] = []
+    for item in re.sub(r"\s*-\s*", "-", text).replace(",", " ").replace(";", " ").split():
+        if not (span := re.fullmatch(r"(\d{1,10})(?:-(\d{1,10}))?", item)) or int(span[1]) > int(span[2] or span[1]):
+            raise UsageError(f"Seeds: '{item}' is not a whole number or a range. Write them as 0, 1, 2 or as 0-2.")
+        found += range(int(span[1]), int(span[2] or span[1]) + 1)[: MOST_SEEDS + 1]
+    if len(found) > MOST_SEEDS:
+        raise UsageError(f"Seeds: give {MOST_SEEDS} at most.")
+    return list(map(str, dict.fromkeys(found or [0])))
+
+
+def models(chosen: Sequence[str], presets: Collection[str]) -> list[str]:
+    if not chosen:
+        raise UsageError("Choose a model.")
+    if all(model in presets for model in chosen):
+        return [f"model={','.join(chosen)}"]
+    if any(model in presets for model in chosen):
+        raise UsageError("Models: choose from the list or type your own, but not both in one sweep.")
+    return [f"model={LANGUAGE_PRESET}", f"model.name={','.join(map(quoted, chosen))}"]
+
+
+def typed_settings(text: str) -> list[str]:
+    """From a line of KEY=VALUE for each."""
+    words = []
+    for line in filter(str.strip, text.splitlines()):
+        key, equals, value = (part.strip() for part in line.partition("="))
+        if not (equals and _TYPED_KEY.fullmatch(key := key.lstrip("+"))):
+            raise UsageError(f"More settings: '{line}' is not KEY=VALUE for one of the keys that are listed there.")
+        bare = re.sub(r"""\A(['"])(.*)\1\Z""", r"\2", value)
+        words.append(f"++{key}={value if _LITERAL.fullmatch(value) else quoted(bare)}")
+    return words
+
+
+def resuming(run: Run, offers: Iterable[Offer]) -> list[str]:
+    """A run's files are trusted to name only the code that the app itself was started with."""
+    if run.kind == "run":
+        assert run.env
+        trusted = [named for offer in offers for named in offer.settings.outside_code()]
+        named = [f"env.{'.'.join(key)}={value}" for key, value in run.env.outside_code() if (key, value) in trusted]
+        return [f"resume={quoted(run.folder.path)}", *named]
+    saved = read_yaml(run.folder.path / SWEEP_FILE)["hydra"]["overrides"]["task"]
+    words = [word for word in map(str, saved) if not word.startswith("run_dir=")]
+    own = {word.lstrip("+") for offer in offers for word in offer.words}
+    for word in words:
+        key = word.lstrip("+").partition("=")[0]
+        is_data = (key in _DATA_KEYS or _TYPED_KEY.fullmatch(key)) and not re.search(r"\$\{|://|=[\[{]", word)
+        if not (is_data or _PLAIN_CHOICE.fullmatch(word) or word.lstrip("+") in own):
+            raise UsageError(
+                f"This sweep sets {word}, which the app does not take from a file. To go on with it, run its command "
+                f"again in a terminal, with run_dir={run.folder.path}"
+            )
+    return ["-m", *words, f"run_dir={quoted(run.folder.path)}"]

@@ -1,0 +1,145 @@
+"""What a folder of runs holds, read from its files alone. Nothing that a run names is imported."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from opsarena.envs.settings import EnvSettings
+from opsarena.folder import RunFolder
+from opsarena.policies.store import read_notes
+from opsarena.tracking.history import read_entries
+from opsarena.training.config import parse_config, read_config
+from opsarena.training.sweep import failures, jobs_of
+
+SWEEP_FILE = "multirun.yaml"
+MARKERS = ("config.yaml", SWEEP_FILE, "report.html")  # a folder with any of these is listed, and dated by the first
+RUNNING, STOPPED, FAILED, FINISHED, UNREADABLE = "running", "stopped", "failed", "finished", "unreadable"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A row of the list: a run, a sweep, an evaluation or a live session."""
+
+    name: str  # its path within the folder of runs
+    folder: RunFolder
+    began: datetime
+    kind: str
+    state: str
+    detail: str = ""  # how far it came, or what is wrong
+    task: str = ""
+    algorithm: str = ""
+    model: str = ""
+    figures: tuple[tuple[str, float], ...] = ()  # its test's measure, and then a baseline's
+    env: EnvSettings | None = None
+    talks: bool = False
+
+    @property
+    def has_policy(self) -> bool:
+        return self.kind == "run" and self.folder.final.is_dir()
+
+    @property
+    def can_resume(self) -> bool:
+        return self.kind in ("run", "sweep") and self.state in (STOPPED, FAILED)
+
+    @property
+    def label(self) -> str:
+        tested = "".join(f", {measure} {value:.3f}" for measure, value in self.figures[:1])
+        return f"{self.algorithm} with {self.model} on {self.task}{tested} ({self.name})"
+
+
+def runs_in(root: Path, busy: Path | None = None) -> list[Run]:
+    """The newest first, with a sweep's jobs after it. `busy` is the folder of a command that is known to be running."""
+    folders = {path.parent for marker in MARKERS for depth in ("*", "*/*") for path in root.glob(f"{depth}/{marker}")}
+    runs = {folder: _read(folder, root, _fingerprint(folder)) for folder in folders}
+    for folder, run in runs.items():
+        if folder == busy or (run.kind == "run" and run.state != UNREADABLE and _is_locked(folder)):
+            runs[folder] = replace(run, state=RUNNING)
+    for folder, run in runs.items():
+        if run.kind == "sweep":
+            runs[folder] = _with_jobs(run, [runs[job.path] for job in jobs_of(folder) if job.path in runs])
+            for job, why in failures(folder).items():
+                if folder / job in runs and runs[folder / job].state == STOPPED and why != "it did not finish":
+                    runs[folder / job] = replace(runs[folder / job], state=FAILED, detail=why)
+
+    def place(run: Run) -> tuple[float, str, str]:
+        top = runs.get(run.folder.path.parent, run)
+        return -top.began.timestamp(), top.name, "" if top is run else run.folder.path.name.zfill(9)
+
+    return sorted(runs.values(), key=place)
+
+
+def _fingerprint(folder: Path) -> tuple[int, ...]:
+    """Every file but the metrics is written by renaming, which changes its folder's time."""
+    return tuple(path.stat().st_mtime_ns for path in (folder, RunFolder(folder).metrics) if path.exists())
+
+
+@lru_cache(maxsize=10_000)
+def _read(path: Path, root: Path, fingerprint: tuple[int, ...]) -> Run:
+    folder, marker = RunFolder(path), next(path / name for name in MARKERS if (path / name).exists())
+    state = FINISHED if folder.report.exists() else STOPPED
+    run = Run(path.relative_to(root).as_posix(), folder, datetime.fromtimestamp(marker.stat().st_mtime), "run", state)
+    try:
+        if folder.config.exists():
+            return _trained(run)
+        if marker.name == SWEEP_FILE or jobs_of(path):
+            return replace(run, kind="sweep")
+        if result := folder.result:
+            task = result.get("env") or ", ".join(result["tasks"])
+            return replace(run, kind="evaluation", task=task, figures=_figures(result))
+        return replace(run, kind="live session", task="delegation")
+    except (ValueError, KeyError, TypeError, OSError) as error:  # one damaged folder must not hide the others
+        return replace(run, kind="folder", state=UNREADABLE, detail=str(error))
+
+
+def _trained(run: Run) -> Run:
+    folder, config = run.folder, parse_config(read_config(run.folder.config))
+    steps = max((entry.step for entry in read_entries(folder.metrics)[0]), default=0)
+    # A finished run that was extended keeps its old report until it finishes again.
+    finished = run.state == FINISHED and steps <= read_notes(folder.final).get("env_steps", steps)
+    talks = config.model.kind == "language"
+    return replace(
+        run,
+        state=FINISHED if finished else STOPPED,
+        detail=f"{steps:,}" + f" of {config.total_steps or 0:,}" * bool(config.total_steps and not finished) + " steps",
+        task=config.env.label,
+        algorithm=config.algo.label,
+        model=Path(config.model.name).name if talks else config.model.kind,
+        figures=_figures(folder.result or {}) if finished else (),
+        env=config.env,
+        talks=talks,
+    )
+
+
+def _figures(result: dict[str, Any]) -> tuple[tuple[str, float], ...]:
+    policies = result.get("policies", {})
+    names = ["trained", *[name for name in ("heuristic", "untrained") if name in policies][:1]]
+    return tuple(
+        (result["measure"] if name == "trained" else name, float(policies[name][result["measure"]]["mean"]))
+        for name in names
+        if name in policies
+    )
+
+
+def _with_jobs(sweep: Run, jobs: list[Run]) -> Run:
+    shared = {
+        key: ", ".join(dict.fromkeys(getattr(job, key) for job in jobs)) for key in ("task", "algorithm", "model")
+    }
+    states = [job.state for job in jobs]
+    failed = sweep.state == FINISHED and failures(sweep.folder.path)
+    state = RUNNING if RUNNING in states else FAILED if failed else sweep.state
+    return replace(sweep, state=state, detail=f"jobs finished: {states.count(FINISHED)}", **shared)  # type: ignore[arg-type]
+
+
+def _is_locked(folder: Path) -> bool:
+    """Whether another process is training there."""
+    if not (folder / ".lock").exists():
+        return False
+    try:
+        with FileLock(folder / ".lock", timeout=0):
+            return False
+    except Timeout:
+        return True
