@@ -16,6 +16,7 @@ SPLITS = {
     **dict.fromkeys(["test", "testing"], "test"),
 }
 SEPARATORS = ",;\t|"
+FENCE = "```"
 MOST_TITLES = 50  # lines above a header
 LONGEST_CELL = 2**24  # characters
 
@@ -66,6 +67,8 @@ def table_rows(text: str, expected: Sequence[str], tabs: bool = False, check: Ch
     """
     lines = io.StringIO(text).readlines()
     start, separator = _find_header(lines, list(map(key, expected)), "\t" * tabs + SEPARATORS)
+    if start and lines[start - 1].startswith(FENCE) and text.rstrip().endswith(f"\n{FENCE}"):  # copied from a chat
+        lines = io.StringIO(text.rstrip().removesuffix(FENCE)).readlines()
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
     number = start + 1

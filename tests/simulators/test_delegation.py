@@ -325,6 +325,7 @@ def test_a_bank_reads_the_same_however_it_was_saved(tmp_path, name, text):
         ("a.csv", 'Task, needs and split (March export)\ntask,needs,split\n"soup, hot"\ncoat\n'),
         ("a.csv", 'Task, needs and split (March export)\ntask,notes\n"soup, hot",a\ncoat,b\n'),
         ("a.tsv", "Task, needs and split (March export)\n\ntask\nsoup, hot\ncoat\n"),
+        ("a.csv", '```csv\ntask\n"soup, hot"\ncoat\n```\n'),
         ("a.csv", 'task,seeds\n"soup, hot",1\ncoat,2\n'),
     ],
 )

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -34,7 +35,7 @@ DEFAULTS = {
 def finish_parent(sweep: RunFolder, status: str) -> None:
     """The sweep's own run gets the leaderboard: its files, and each entry's mean on each task."""
 
-    def finish() -> None:
+    def finish(run_id: str) -> None:
         if not find_run(client := connect()[0], run_id):
             return
         means = {
@@ -50,7 +51,9 @@ def finish_parent(sweep: RunFolder, status: str) -> None:
 
     if run_id := read_link(sweep, "mlflow").get("run_id"):
         try:
-            deadlines.within(deadlines.STOP_SECONDS if status == "KILLED" else deadlines.ANSWER_SECONDS, finish)
+            deadlines.within(
+                deadlines.STOP_SECONDS if status == "KILLED" else deadlines.ANSWER_SECONDS, partial(finish, run_id)
+            )
         except Exception as error:  # its text may hold a password
             log.warning(
                 "MLflow lacks part of the sweep's own run (%s). To send it, run it again.", type(error).__name__
