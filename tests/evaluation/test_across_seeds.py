@@ -5,13 +5,20 @@ from scipy import stats
 from opsarena.evaluation import across_seeds
 
 
-def test_the_interval_covers_the_truth_when_seeds_and_episodes_both_vary():
-    rng, covered = np.random.default_rng(0), 0
-    for _ in range(100):
-        runs = [rng.normal(size=(12, 1)) + 1.5 * rng.normal(size=(1, 25)) for _ in range(2)]
-        interval = across_seeds.mean(runs)
-        covered += interval["low"] < 0 < interval["high"]
-    assert 88 <= covered <= 99
+def test_where_only_seeds_vary_the_intervals_are_students_and_tukeys():
+    means = np.array([1.0, 2, 4, 5, 5, 6, 8, 9])
+    runs = [np.tile(means[:, None], 10)]
+    ours, middle = across_seeds.mean(runs), across_seeds.interquartile_mean(runs)
+    assert (ours["low"], ours["high"]) == pytest.approx(stats.ttest_1samp(means, 0).confidence_interval())
+    winsorised = np.array([4.0, 4, 4, 5, 5, 6, 6, 6])
+    margin = stats.t.ppf(0.975, 3) * np.sqrt(8 * winsorised.var() / (4 * 3))
+    assert (middle["low"], middle["high"]) == pytest.approx((5 - margin, 5 + margin))
+
+
+def test_episodes_of_one_block_count_once():
+    runs = np.random.default_rng(0).normal(size=(4, 10))
+    repeated = across_seeds.mean([runs.repeat(5, axis=1)], [np.arange(10).repeat(5)])
+    assert repeated == pytest.approx(across_seeds.mean([runs]))
 
 
 def test_the_interquartile_mean_ignores_an_outlier():

@@ -22,6 +22,23 @@ def test_the_interval_is_close_to_students_on_normal_data():
     assert (ours["low"], ours["high"]) == pytest.approx(theirs, abs=0.01)
 
 
+@pytest.mark.parametrize("successes", [0, 3, 50])
+def test_successes_and_failures_get_wilsons_interval(successes):
+    ours = compare({"trained": episodes(1.0 * (np.arange(50) < successes))})["policies"]["trained"]["return"]
+    assert (ours["low"], ours["high"]) == pytest.approx(stats.binomtest(successes, 50).proportion_ci(method="wilson"))
+
+
+def test_a_return_that_is_always_zero_among_others_is_no_proportion():
+    result = compare({"trained": episodes(np.arange(9.0)), "noop": episodes(np.zeros(9))})
+    assert result["policies"]["noop"]["return"] == {"mean": 0, "low": 0, "high": 0}
+
+
+def test_unpaired_episodes_that_happen_to_agree_prove_nothing():
+    luck = np.arange(-25.0, 26)
+    lead = compare({"trained": episodes(luck + 1), "other": episodes(luck)}, paired=False)["versus"]["other"]
+    assert (lead["low"], lead["high"]) == pytest.approx(stats.ttest_ind(luck + 1, luck).confidence_interval())
+
+
 def test_pairing_finds_a_lead_that_the_separate_intervals_hide():
     luck = np.random.default_rng(0).normal(size=50) * 10
     result = compare({"trained": episodes(luck + 1), "other": episodes(luck)})

@@ -9,8 +9,11 @@ import opsarena
 from opsarena.env_kinds import parse_env
 from opsarena.report import charts, replay
 from opsarena.report.pages import render
+from opsarena.report.players import MEANINGS
+from opsarena.report.table import leaderboard_rows
 from opsarena.simulators.registry import SIMULATORS
 from opsarena.simulators.sensors.state import AGENTS
+from opsarena.training.leaderboard import Contest, _standings
 from support.markup import HOSTILE, Page
 from support.runs import evaluate, toy, train
 from support.toys import Match
@@ -138,3 +141,27 @@ def test_a_sweeps_leaderboard_agrees_with_playing_its_runs_again():
     assert Path("run/comparison.png").read_bytes().startswith(b"\x89PNG")
     text = report_of("run").text
     assert "model.kind=lstm" in text and "Jobs left out" in text and "model=set needs" in text
+    [standings] = ours["tasks"].values()
+    assert not any(policy["probability_of_improvement"] for policy in standings["policies"].values())
+    assert "[too few runs]" in text and "1.000 [1.000, 1.000]" not in text and "A config needs 3 seeds" in text
+
+
+@pytest.mark.parametrize(("seeds", "lacking"), [(2, 3), (3, 2), (6, 0)])
+def test_a_leaderboard_says_where_it_has_too_few_runs(seeds, lacking):
+    runs = [{"return": np.arange(9.0) + 5 + seed} for seed in range(seeds)]
+    contest = Contest({"ours": runs}, {"random": [{"return": np.arange(9.0)}]})
+    _, ours, baseline = leaderboard_rows(_standings([contest]))
+    assert " ".join(ours).count("too few runs") == lacking and ours[2].startswith(f"{9 + (seeds - 1) / 2:.2f} [")
+    assert baseline[2] == "4.00 [1.89, 6.11]"
+
+
+def test_a_report_is_headed_by_what_was_tested_and_says_what_each_row_is():
+    for name in ("first", "second"):
+        train(f"env.task=easy {TINY} eval.episodes=0", name)
+    evaluate("run=[first,second] env.task=hard eval.episodes=2")
+    text = " ".join(report_of("evaluation").text.split())
+    named = "(trained by ppo with mlp on cloud easy)"
+    assert f"Test on cloud hard: first {named}, second {named}" in text
+    assert f"run 2: second: the final policy of second {named}." in text.replace(" :", ":")
+    for name in ("untrained", "random", "noop", "blind", "heuristic"):
+        assert f"{name}: {MEANINGS[name]}." in text.replace(" :", ":")

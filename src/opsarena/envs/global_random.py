@@ -1,5 +1,6 @@
 """Many environments draw from the global generators, so episodes played side by side would disturb one another."""
 
+import pickle
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,19 +9,18 @@ from typing import Any
 import numpy as np
 
 
-def global_state() -> int:
+def global_state() -> Any:
     """It changes whenever `random` or `np.random` is drawn from."""
-    _, keys, *rest = np.random.get_state()  # noqa: NPY002
-    return hash((random.getstate(), np.asarray(keys).tobytes(), *rest))
+    return random.getstate(), pickle.dumps(np.random.get_bit_generator().state)
 
 
 class GlobalRandom:
     """A state of its own for `random` and `np.random`."""
 
     def __init__(self, seed: int | str) -> None:
-        python = random.Random(seed)
-        numpy = np.random.RandomState(python.getrandbits(32))
-        self._state: tuple[Any, Any] = python.getstate(), numpy.get_state()
+        python, bits = random.Random(seed), np.random.MT19937(0)
+        np.random.RandomState(bits).seed(python.getrandbits(32))
+        self._state: tuple[Any, Any] = python.getstate(), bits
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -38,6 +38,6 @@ class GlobalRandom:
         return call
 
     def _swap(self) -> None:
-        (python, numpy), self._state = self._state, (random.getstate(), np.random.get_state())  # noqa: NPY002
+        (python, bits), self._state = self._state, (random.getstate(), np.random.get_bit_generator())
         random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
+        np.random.set_bit_generator(bits)  # far quicker than `set_state`

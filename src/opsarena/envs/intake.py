@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete, MultiDiscrete, Space
+from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Space, Tuple
 
 from opsarena.envs.text.types import Turn
 from opsarena.errors import UsageError
@@ -25,6 +25,9 @@ FAILED_ROW = "opsarena_row"  # the attribute by which an exception says which en
 RETURNS = {"reset": ("observation", "info"), "step": ("observation", "reward", "terminated", "truncated", "info")}
 
 _FINITE = "It must be one finite number, within float32's range."
+_FLOAT32 = np.dtype(np.float32)
+_PLAIN = (float, int)  # which float64 and bool are too
+_CONTAINERS = (np.ndarray, list, tuple)
 _NOT_NUMBERS = (TypeError, ValueError, OverflowError, RuntimeError)  # the last is PyTorch's
 
 
@@ -55,7 +58,7 @@ def shown(value: Any) -> str:
 def returned(result: Any, method: str) -> Any:
     """What Gymnasium's or PettingZoo's `reset` or `step` returned, if it has the right number of parts."""
     parts = RETURNS[method]
-    if isinstance(result, tuple | list) and len(result) == len(parts):
+    if isinstance(result, (tuple, list)) and len(result) == len(parts):
         return result
     raise Fault(f"{shown(result)} from {method}()", f"It must return ({', '.join(parts)}), unlike in the old Gym API.")
 
@@ -66,9 +69,9 @@ def transition(result: Any) -> tuple[Any, float, bool, bool, Info]:
     observation, reward, terminated, truncated, info = result if is_whole else returned(result, "step")
     if terminated is not False or truncated is not False:
         terminated, truncated = flag(terminated, "`terminated`"), flag(truncated, "`truncated`")
-    if not (type(reward) is float and -LARGEST <= reward <= LARGEST):
+    if not (isinstance(reward, _PLAIN) and -LARGEST <= reward <= LARGEST):
         reward = number(reward, "a reward")
-    return observation, reward, terminated, truncated, info if type(info) is dict else mapping(info, "info")
+    return observation, float(reward), terminated, truncated, info if type(info) is dict else mapping(info, "info")
 
 
 def number(value: Any, name: str) -> float:
@@ -79,8 +82,8 @@ def number(value: Any, name: str) -> float:
 
 
 def flag(value: Any, name: str) -> bool:
-    if value is False or value is None:
-        return False
+    if value is None or type(value) in (bool, np.bool_):
+        return bool(value)
     result = None if isinstance(value, str) else _scalar(value)
     if result is None or math.isnan(result):
         raise Fault(f"{shown(value)} as {name}", "It must be True or False.")
@@ -117,7 +120,9 @@ def grade(value: Any, name: str = 'info["score"]') -> float:
 
 def category(space: Discrete, start: int, size: int, value: Any) -> int:
     """The place of an observation among a Discrete space's values, which are `size` from `start` on."""
-    whole = value if type(value) is int else _scalar(value)
+    if type(value) is int and start <= value < start + size:
+        return value - start
+    whole = _scalar(value)
     if whole is None or not start <= whole < start + size or whole % 1:
         raise misfit(space, value, f"It must be a whole number from {start} to {start + size - 1}.")
     return int(whole) - start
@@ -132,11 +137,19 @@ def one_hot(space: Discrete, start: int, size: int, value: Any) -> Floats:
 def numbers(space: Space, size: int, value: Any) -> Floats:
     """An observation's `size` numbers, flat. They may lie outside a Box's bounds, which policies do not rely on."""
     try:
+        if type(value) is np.ndarray and value.shape == (size,):
+            return value.astype(np.float32)
         if value is not None:  # NumPy would make it NaN
             return np.array(value, dtype=np.float32).reshape(size)
     except _NOT_NUMBERS:
         pass
     raise misfit(space, value, f"It must hold {size:,} number(s).")
+
+
+def number_bytes(space: Space, size: int, value: Any) -> bytes:
+    """Those of `numbers`, which are the quickest copy to make and to join."""
+    is_clean = type(value) is np.ndarray and value.dtype is _FLOAT32 and value.size == size
+    return (value if is_clean else numbers(space, size, value)).tobytes()
 
 
 def one_hots(space: MultiDiscrete, value: Any) -> Floats:
@@ -151,24 +164,34 @@ def one_hots(space: MultiDiscrete, value: Any) -> Floats:
     raise misfit(space, value, "It must hold a whole number for each field, within that field's range.")
 
 
+def items(space: Dict | Tuple, keys: list[Any], value: Any) -> list[Any]:
+    """The parts of an observation. A dict may have others too."""
+    try:
+        if len(value) == len(keys) or isinstance(value, Mapping):
+            return [value[key] for key in keys]
+    except (TypeError, LookupError):
+        pass
+    raise misfit(space, value, "It must be nested as that space is.")
+
+
 def text(space: Space, value: Any) -> str:
     if not isinstance(value, str):
         raise misfit(space, value, "It must be a string.")
     return value
 
 
-def mask(space: Space, size: int, value: Any) -> Bools:
-    """From an array, or from nested lists of them, for an action space that has `size` choices in all."""
-    is_flat_bytes = type(value) is np.ndarray and value.shape == (size,) and value.itemsize == 1
-    if is_flat_bytes and not value.tobytes().strip(b"\0\1"):
-        return value.astype(np.bool_)
+def mask(space: Space, size: int, value: Any) -> bytes:
+    """A byte for each of an action space's `size` choices, from an array or from nested lists of them."""
+    is_flat_bytes = type(value) is np.ndarray and value.itemsize == 1 and value.shape == (size,)
+    if is_flat_bytes and not (copy := value.tobytes()).strip(b"\0\1"):
+        return copy
     remedy = "It must hold only 1, for an action that is allowed, and 0."
     with suppress(*_NOT_NUMBERS):
         entries = _concatenated(value)
         allowed = entries == 1
         if np.count_nonzero(allowed | (entries == 0)) == entries.size:
             if entries.size == size:
-                return allowed
+                return allowed.tobytes()
             remedy = f"It has {entries.size} entries, and needs {size}: one for each choice of each field."
     raise Fault(f"{shown(value)} as the action mask for {shown(space)}", remedy)
 
@@ -231,7 +254,7 @@ def misfit(space: Space, value: Any, remedy: str) -> Fault:
 def _scalar(value: Any) -> float | None:
     """The number in a number, or in an array or a list that holds just one."""
     try:
-        return float(value if not isinstance(value, np.ndarray | list | tuple) else np.asarray(value).item())
+        return float(np.asarray(value).item() if isinstance(value, _CONTAINERS) else value)
     except _NOT_NUMBERS:
         return None
 

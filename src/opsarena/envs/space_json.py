@@ -33,7 +33,7 @@ def _write(space: Space) -> dict[str, Any]:
         case Discrete():
             return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
         case MultiDiscrete():
-            return {"type": "MultiDiscrete", "n": space.nvec.tolist(), "start": space.start.tolist()}
+            return {"type": "MultiDiscrete", "n": space.nvec.tolist(), "start": space.start.tolist(), **_dtype(space)}
         case MultiBinary():
             return {"type": "MultiBinary", "n": space.n}
         case Text():
@@ -46,6 +46,10 @@ def _write(space: Space) -> dict[str, Any]:
     assert isinstance(space, Box)
     bounds = {"low": _write_bound(space.low), "high": _write_bound(space.high)}
     return {"type": "Box", "shape": space.shape, "dtype": space.dtype.name, **bounds}
+
+
+def _dtype(space: MultiDiscrete) -> dict[str, str]:
+    return {} if space.dtype == np.int64 else {"dtype": space.dtype.name}
 
 
 def _write_bound(bound: np.ndarray) -> list[str]:
@@ -63,7 +67,7 @@ def _read(data: dict[str, Any]) -> Space:
         case "Discrete":
             return Discrete(data["n"], start=data["start"])
         case "MultiDiscrete":
-            return MultiDiscrete(data["n"], start=data["start"])
+            return MultiDiscrete(data["n"], data.get("dtype", "int64"), start=data["start"])
         case "MultiBinary":
             return MultiBinary(data["n"])
         case "Text":

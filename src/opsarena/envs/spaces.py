@@ -120,41 +120,39 @@ class Codec:
         self.low = [float(bound) for box in boxes for bound in box.low.ravel()]
         self.high = [float(bound) for box in boxes for bound in box.high.ravel()]
         self._mask_size = sum(self.choices)
-        self._readers = [None if isinstance(leaf, Text) else _reader(leaf) for leaf in self.seen_leaves]
+        self._unmasked = b"\1" * self._mask_size
+        self._read_parts = _parts_reader(self.seen_space)
         # A private copy of an observation, in the form that `all_features` takes.
-        self.read: Callable[[Any], Any] = self.features
+        self.read: Callable[[Any], Any] = self._feature_bytes
         if isinstance(seen := self.seen_space, Discrete):
             self.read = partial(intake.category, seen, int(seen.start), int(seen.n))
-        elif not isinstance(seen, Dict | Tuple | Text):
-            self.read = _reader(seen)
+        elif isinstance(seen, Box):
+            self.read = partial(intake.number_bytes, seen, len(self.measured))
 
     def features(self, observation: Any) -> Floats:
-        parts = [read(value) for read, value in zip(self._readers, self._parts(observation), strict=True) if read]
-        return parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, dtype=np.float32), *parts])
+        parts = self._read_parts(observation)
+        if self.has_text:
+            parts = [part for part in parts if not isinstance(part, str)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts or [np.zeros(0, dtype=np.float32)])
+
+    def _feature_bytes(self, observation: Any) -> bytes:
+        return self.features(observation).tobytes()
 
     def texts(self, observation: Any) -> tuple[str, ...]:
-        parts = zip(self.seen_leaves, self._parts(observation), strict=True)
-        return tuple(intake.text(leaf, value) for leaf, value in parts if isinstance(leaf, Text))
-
-    def _parts(self, observation: Any) -> list[Any]:
-        try:
-            return list(leaf_values(self.seen_space, observation))
-        except (AttributeError, TypeError, ValueError) as error:
-            raise intake.misfit(self.seen_space, observation, "It must be nested as that space is.") from error
+        return tuple(part for part in self._read_parts(observation) if isinstance(part, str))
 
     def all_features(self, read: Sequence[Any]) -> Floats:
         """[observations, features], from what `read` gave for each."""
-        if not isinstance(self.seen_space, Discrete):
-            return np.array(read)
+        if type(read[0]) is not int:
+            return np.frombuffer(bytearray().join(read), dtype=np.float32).reshape(len(read), len(self.measured))
         features = np.zeros((len(read), len(self.measured)), dtype=np.float32)
         features[np.arange(len(read)), np.array(read)] = 1
         return features
 
-    def all_masks(self, masks: Sequence[Bools | None]) -> Bools:
-        """[masks, mask_size], from flat ones."""
-        if all(mask is None for mask in masks):
-            return np.ones((len(masks), self._mask_size), dtype=np.bool_)
-        return np.array([self.mask(None) if mask is None else mask for mask in masks])
+    def all_masks(self, read: Sequence[bytes | None]) -> Bools:
+        """[masks, mask_size], from what `read_mask` gave for each. None allows everything."""
+        joined = bytearray().join([mask or self._unmasked for mask in read])
+        return np.frombuffer(joined, dtype=np.bool_).reshape(len(read), self._mask_size)
 
     def unflattened(self, features: Floats, texts: Sequence[str] = ()) -> Any:
         """The observation again, without any mask that it held. All zeros give each category's first value."""
@@ -167,11 +165,13 @@ class Codec:
 
     def mask(self, given: Any) -> Bools:
         """A flat mask from a flat one (sb3-contrib's form) or a nested one (Gymnasium's)."""
+        return np.frombuffer(bytearray(self.read_mask(given)), dtype=np.bool_)
+
+    def read_mask(self, given: Any) -> bytes:
         if given is None:
-            return np.ones(self._mask_size, dtype=np.bool_)
-        if type(given) is not np.ndarray:
-            given = self._unnested(given)
-        return intake.mask(self.action_space, self._mask_size, given)
+            return self._unmasked
+        flat = given if type(given) is np.ndarray else self._unnested(given)
+        return intake.mask(self.action_space, self._mask_size, flat)
 
     def _unnested(self, given: Any) -> Any:
         if isinstance(given, Mapping) or (isinstance(given, tuple) and isinstance(self.action_space, Tuple)):
@@ -205,6 +205,22 @@ class Codec:
         if isinstance(self.action_space, Discrete):
             return actions[:, 0].astype(int) + self.action_space.start
         return batched(self.action_space, self.decode_all(actions))
+
+
+def _parts_reader(space: Space) -> Callable[[Any], list[Any]]:
+    """From a value to the features, or else the text, of each of `leaves(space)`. It can be pickled."""
+    if not isinstance(space, Dict | Tuple):
+        return partial(_read_leaf, partial(intake.text, space) if isinstance(space, Text) else _reader(space))
+    keys: list[Any] = list(space.keys() if isinstance(space, Dict) else range(len(space)))
+    return partial(_read_nested, space, keys, [_parts_reader(space[key]) for key in keys])
+
+
+def _read_leaf(read: Callable[[Any], Any], value: Any) -> list[Any]:
+    return [read(value)]
+
+
+def _read_nested(space: Dict | Tuple, keys: list[Any], readers: list[Any], value: Any) -> list[Any]:
+    return [part for read, item in zip(readers, intake.items(space, keys, value), strict=True) for part in read(item)]
 
 
 def _reader(leaf: Space) -> Callable[[Any], Floats]:
@@ -263,6 +279,7 @@ class Spaces:
             entities=entities,
         )
         self.texts = max(codec.text_count for codec in self.codecs)  # in each agent's observation, once padded
+        self._seen_spaces = [codec.seen_space for codec in self.codecs]
         starts = [field.start for field in self.spec.fields]
         self._first_choices = np.zeros(self.spec.mask_size, dtype=np.bool_)
         self._first_choices[starts] = True
@@ -277,7 +294,7 @@ class Spaces:
     def features(self, agent: int, observation: Any) -> Floats:
         own = self.codecs[agent].features(observation)
         missing = self.spec.features - own.size
-        return np.pad(own, (0, missing)) if missing else own
+        return np.concatenate([own, np.zeros(missing, dtype=np.float32)]) if missing else own
 
     def texts_in(self, agent: int, observation: Any) -> tuple[str, ...]:
         own = self.codecs[agent].texts(observation) if self.texts else ()
@@ -299,7 +316,7 @@ class Spaces:
         return observation[MASK_KEY]
 
     def require_playable(self, features: Floats, masks: Bools, active: Bools) -> None:
-        intake.require_finite([codec.seen_space for codec in self.codecs], features)
+        intake.require_finite(self._seen_spaces, features)
         if np.count_nonzero(masks) < masks.size:
             intake.require_choice(self.spec.fields, masks, active)
 

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
-from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -27,7 +26,6 @@ from opsarena.types import Step
 Batch = TypeVar("Batch", bound=AnyBatch)
 
 ROW, NEIGHBOUR = np.array([0]), np.array([1])
-FEWEST_STEPS = 2  # however slow they are
 MOST_EPISODES = 16
 OTHER_SEEDS = 1000  # from here on, for the neighbour's episodes
 
@@ -36,18 +34,18 @@ KEEPS_STATE = "an episode leaves state behind that changes the next"
 
 
 class Budget(NamedTuple):
-    steps: int
+    calls: int  # resets and steps
     seconds: float
 
 
-SHORT, LONG = Budget(200, 0.1), Budget(10_000, 3.0)
+SHORT, LONG = Budget(200, 0.15), Budget(10_000, 3.0)
 
 
 class Findings(NamedTuple):
     unpaired: str = ""  # why players do not meet the same episodes; empty if they do
     shares_state: bool = False  # instances disturb one another
     draws_globally: bool = False  # from `random` or `np.random`
-    same_episodes: int = 0  # how many seeds were tried, if they all gave one episode
+    one_episode: bool = False  # the seed made no difference
     costs: frozenset[str] = frozenset()
     never_scored: bool = False  # episodes ended, and none with a score
     opening: Any = None  # an observation, for trying a player on
@@ -77,19 +75,19 @@ def run_trial(settings: OutsideSettings) -> Findings:
         return Findings()
     with closing(_opened(settings)) as env, GlobalRandom("trial").in_use():
         before = env.global_state() if isinstance(env, AdapterBatch) else None
-        takes, findings = _explore(env, SHORT)
+        takes, findings = _explore(env, SHORT, _has_enough_episodes)
         if isinstance(env, AdapterBatch) and settings.name != "openenv" and env.global_state() != before:
             env.own_random = True
             env.renew()
-            takes, findings = _explore(env, SHORT)
+            takes, findings = _explore(env, SHORT, _has_enough_episodes)
             findings = findings._replace(draws_globally=True)
         env.renew()
         if not _repeats(env, takes):
             return findings._replace(unpaired=IGNORES_SEED)
         if not _repeats(env, takes):
             return findings._replace(unpaired=KEEPS_STATE)
-        if _all_alike(env, takes):
-            findings = findings._replace(same_episodes=len(takes))
+        if len(env.agents) == 1 and _all_alike(env, takes):  # board games have no chance in them
+            findings = findings._replace(one_episode=True)
         # A server says for itself whether its sessions can run side by side, and may have only one.
         return findings._replace(shares_state=settings.name != "openenv" and not _bears_company(env, takes))
 
@@ -107,20 +105,16 @@ def _opened(settings: Any) -> AnyBatch:
 
 
 def _explore(
-    env: AnyBatch,
-    budget: Budget,
-    enough: Callable[[list[Take], set[str]], bool] = lambda takes, costs: len(takes) == MOST_EPISODES,
+    env: AnyBatch, budget: Budget, enough: Callable[[list[Take], set[str]], bool]
 ) -> tuple[list[Take], Findings]:
     """Random play in the first row, until an episode ends with `enough` or the budget is spent."""
     rule, takes, costs, scored = _random_rule(env), list[Take](), set[str](), []
-    steps, deadline = count(1), None
-    for seed in count():
+    allowance = _allowance(budget)
+    for seed, _ in enumerate(allowance):
         env.reset(np.array([seed]), ROW)
         takes.append(take := Take(seed, [], [_seen(env)]))
-        if deadline is None:  # opening the environment does not count
-            opening, deadline = env.observe(), time.monotonic() + budget.seconds
-        going_on = _within(budget, next(steps), deadline)
-        while going_on and _can_play(env):
+        opening = env.observe()
+        while _can_play(env) and next(allowance, False):
             actions = rule(env.observe())
             try:
                 step = env.step(actions)
@@ -133,23 +127,29 @@ def _explore(
             costs |= step.costs.keys()
             if step.done[0]:
                 scored.append("score" in env.grade(ROW))
-            going_on = _within(budget, next(steps), deadline)
-        if not going_on or enough(takes, costs):
+        if enough(takes, costs):
             break
     return takes, Findings(costs=frozenset(costs), never_scored=bool(scored) and not any(scored), opening=opening)
 
 
-def _within(budget: Budget, steps: int, deadline: float) -> bool:
-    return steps <= FEWEST_STEPS or (steps <= budget.steps and time.monotonic() < deadline)
+def _allowance(budget: Budget) -> Iterator[bool]:
+    """One item for each reset or step. The first two are not timed, since they open the environment and load code."""
+    yield from (True, True)
+    deadline = time.monotonic() + budget.seconds
+    for _ in range(budget.calls - 2):
+        if time.monotonic() < deadline:
+            yield True
+
+
+def _has_enough_episodes(takes: list[Take], costs: set[str]) -> bool:
+    return len(takes) == MOST_EPISODES
 
 
 def _repeats(env: AnyBatch, takes: list[Take], in_company: bool = False) -> bool:
-    return all(_repeats_one(env, take, in_company) for take in takes)
-
-
-def _repeats_one(env: AnyBatch, take: Take, in_company: bool = False) -> bool:
     """It stops at the first difference, after which the actions may not be legal."""
-    return all(seen == before for seen, before in zip(_replay(env, take, in_company), take.seen, strict=True))
+    return all(
+        seen == before for take in takes for seen, before in zip(_replay(env, take, in_company), take.seen, strict=True)
+    )
 
 
 def _replay(env: AnyBatch, take: Take, in_company: bool) -> Iterator[Any]:
@@ -165,9 +165,9 @@ def _replay(env: AnyBatch, take: Take, in_company: bool) -> Iterator[Any]:
 
 
 def _all_alike(env: AnyBatch, takes: list[Take]) -> bool:
-    """Whether the first episode comes again under each of the others' seeds."""
-    first, *others = takes
-    return bool(others) and all(_repeats_one(env, first._replace(seed=other.seed)) for other in others)
+    """Whether each episode comes again under the next seed, over enough steps for that to mean something."""
+    telling = sum(len(take.seen) for take in takes) >= MOST_EPISODES
+    return telling and _repeats(env, [take._replace(seed=take.seed + 1) for take in takes])
 
 
 def _bears_company(env: AnyBatch, takes: list[Take]) -> bool:

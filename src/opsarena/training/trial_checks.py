@@ -48,10 +48,11 @@ def check_trial(
             "training does not unless algo.envs=1. Keep all state on the instance, and not on its class or module.",
             label,
         )
-    if findings.same_episodes:
+    if findings.one_episode:
         log.warning(
-            "%s gave one episode for all %d seeds tried. Unless it is meant to, draw from the seed given to reset().",
-            *(label, findings.same_episodes),
+            "In a short trial, the seed made no difference to %s, so its test episodes may repeat those of training. "
+            "If it is meant to vary, draw from the seed given to reset().",
+            label,
         )
 
 

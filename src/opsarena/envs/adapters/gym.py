@@ -15,7 +15,7 @@ from opsarena.envs.adapters.settings import AdapterSettings
 from opsarena.envs.adapters.wrappers import normalisers_in, wrapped
 from opsarena.envs.baselines import random_rule
 from opsarena.envs.global_random import GlobalRandom
-from opsarena.envs.spaces import Codec, Spaces
+from opsarena.envs.spaces import MASK_KEY, Codec, Spaces
 from opsarena.envs.warn import warn_once
 from opsarena.errors import UsageError
 from opsarena.imports import user_module
@@ -47,7 +47,8 @@ class GymAdapter:
 
     def reset(self, seed: int) -> Outcome:
         observation, info = intake.returned(self.env.reset(seed=seed), "reset")
-        self._opening = self._outcome(observation, 0.0, False, False, intake.mapping(info, "info"))
+        mask = intake.mapping(info, "info").get(MASK_KEY)  # costs and scores come only with steps
+        self._opening = self._outcome(observation, 0.0, False, False, {MASK_KEY: mask})
         return self._opening
 
     def step(self, move: Any) -> Outcome:
@@ -55,16 +56,16 @@ class GymAdapter:
 
     def frames(self, outcomes: Sequence[Outcome]) -> Frames:
         observations, texts, masks, rewards, terminated, truncated, scores, costs = zip(*outcomes, strict=True)
-        ended, cut = np.array(terminated)[:, None], np.array(truncated)[:, None]
+        ended, cut = np.array([terminated, truncated], dtype=np.bool_)[..., None]
         return Frames(
             features=self._codec.all_features(observations)[:, None],
             mask=self._codec.all_masks(masks)[:, None],
             active=~(ended | cut),
-            rewards=np.array(rewards)[:, None],
+            rewards=np.array(rewards, dtype=float)[:, None],
             truncated=cut & ~ended,
-            scores=np.array(scores),
-            costs=np.fromiter(costs, dtype=object),
-            texts=np.fromiter(texts, dtype=object),
+            scores=np.array(scores, dtype=float),
+            costs=np.fromiter(costs, object, len(costs)),
+            texts=np.fromiter(texts, object, len(texts)),
         )
 
     def close(self) -> None:
@@ -78,14 +79,16 @@ class GymAdapter:
             if not terminated:
                 raise
             seen, texts, *_ = self._opening  # no policy or critic looks at it, and many environments give None
-        mask = None
-        if (info or self._has_masks or codec.mask_in_observation) and not terminated:
-            mask = self._offered_mask() if self._has_masks else self.spaces.offered_mask(0, observation, info)
-            mask = None if mask is None else codec.mask(mask)
-        if not info:
-            return seen, texts, mask, reward, terminated, truncated, math.nan, None
+        if terminated:  # `action_masks` need not work once the episode is over
+            mask = None
+        elif self._has_masks:
+            mask = self._offered_mask()
+        else:
+            mask = self.spaces.offered_mask(0, observation, info) if codec.mask_in_observation else info.get(MASK_KEY)
+        mask = None if mask is None else codec.read_mask(mask)
         score = intake.grade(info["score"]) if "score" in info else math.nan
-        return seen, texts, mask, reward, terminated, truncated, score, intake.costs_in(info)
+        costs = intake.costs_in(info) if "cost" in info or "costs" in info else None
+        return seen, texts, mask, reward, terminated, truncated, score, costs
 
     def _offered_mask(self) -> Any:
         """`action_masks` is a method, or else an attribute that may be given a new array at each step."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,17 +50,17 @@ class Adapters:
             if row not in self.adapters:
                 with GlobalRandom(f"opening {row}").in_use() if order.own_random else nullcontext():
                     self.adapters[row] = open_adapter(self.settings)
-        return self._each(self._replayed, rows, orders)
+        return self._each([partial(self._replayed, row) for row in rows], rows, orders)
 
     def step(self, rows: list[int], actions: Sequence[Floats]) -> Frames:
-        steps = self._steps
-        return self._each(lambda row, move: steps[row](move), rows, self.adapters[rows[0]].moves(np.asarray(actions)))
+        moves = self.adapters[rows[0]].moves(np.asarray(actions))
+        return self._each([self._steps[row] for row in rows], rows, moves)
 
-    def _each(self, play: Callable[[int, Any], Any], rows: list[int], arguments: Sequence[Any]) -> Frames:
+    def _each(self, plays: list[Callable[[Any], Any]], rows: list[int], arguments: Sequence[Any]) -> Frames:
         outcomes: list[Any] = []
         try:
-            for row, argument in zip(rows, arguments, strict=True):
-                outcomes.append(play(row, argument))
+            for play, argument in zip(plays, arguments, strict=True):
+                outcomes.append(play(argument))
         except Exception as error:
             intake.in_row(len(outcomes), error)
             raise

@@ -88,7 +88,7 @@ class VectorBatch(BatchEnv):
             features = codec.all_features(_each_row(codec.read, observations))
         self._features, self._active = features.reshape(self.size, 1, -1), active[:, None]
         self._texts = text_table([[codec.texts(seen)] for seen in observations]) if codec.has_text else None
-        self._mask = self._unmasked if masks is None else np.array(_each_row(codec.mask, masks))[:, None]
+        self._mask = self._unmasked if masks is None else codec.all_masks(_each_row(codec.read_mask, masks))[:, None]
         self.spaces.require_playable(self._features, self._mask, self._active)
 
     def _locate(self, error: Exception) -> None:

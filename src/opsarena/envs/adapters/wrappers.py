@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
-from gymnasium.wrappers import NormalizeObservation, NormalizeReward, PassiveEnvChecker
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, OrderEnforcing, PassiveEnvChecker
 
 from opsarena.envs import intake
 from opsarena.envs.adapters.settings import AdapterSettings
@@ -69,5 +69,7 @@ def _rebuilt(env: Any) -> Any:
         warn_once(
             "NormalizeReward is left out, so that returns can be compared. The algorithms scale rewards themselves."
         )
+        return env.env
+    if type(env) is OrderEnforcing:  # a reset always comes first here, and the time pays for our checks
         return env.env
     return Checked(env.env) if isinstance(env, PassiveEnvChecker) else env

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
@@ -50,14 +50,17 @@ class Game:
             raise intake.Fault(f"{intake.shown(name)} as an agent", "It must be one of possible_agents.")
         return self._places[name]
 
-    def _rewards(self, given: Any, but_for: Iterable[Any] = ()) -> dict[int, float]:
-        rewards, paid = intake.mapping(given, "the rewards"), self._places.keys() - but_for
-        return {self._places[name]: intake.number(each, "a reward") for name, each in rewards.items() if name in paid}
+    def _rewards(self, given: Any, but_for: Collection[Any] = ()) -> dict[int, float]:
+        return {
+            self._places[name]: intake.number(reward, "a reward")
+            for name, reward in intake.mapping(given, "the rewards").items()
+            if name in self._places and name not in but_for
+        }
 
     def _note_ending(self, name: Any, terminated: Any, truncated: Any) -> None:
-        if intake.flag(terminated, "`terminated`"):
+        if terminated is not False and intake.flag(terminated, "`terminated`"):
             self.finished[name] = "terminated"
-        elif intake.flag(truncated, "`truncated`"):
+        elif truncated is not False and intake.flag(truncated, "`truncated`"):
             self.finished[name] = "truncated"
 
     def _show(self, name: Any, observation: Any, info: intake.Info) -> None:
@@ -71,7 +74,7 @@ class ParallelGame(Game):
     def reset(self, seed: int) -> Round:
         self.finished = {}
         observations, infos = intake.returned(self.env.reset(seed=seed), "reset")
-        return self._round(observations, {}, infos, out=set())
+        return self._round(observations, {}, infos, moved=(), out=())
 
     def step(self, move_of: Callable[[int], Any]) -> Round:
         moves = {name: move_of(self._places[name]) for name in self.names if name in self.env.agents}
@@ -83,11 +86,14 @@ class ParallelGame(Game):
                 self.finished.pop(name, None)
         for name in moves.keys() - out:
             self._note_ending(name, terminated.get(name), truncated.get(name))
-        return self._round(observations, rewards, infos, out)
+        return self._round(observations, rewards, infos, moves, out)
 
-    def _round(self, observations: Any, rewards: Any, infos: Any, out: set[Any]) -> Round:
+    def _round(
+        self, observations: Any, rewards: Any, infos: Any, moved: Collection[Any], out: Collection[Any]
+    ) -> Round:
         observations, infos = intake.mapping(observations, "the observations"), intake.mapping(infos, "the infos")
-        infos = {name: intake.mapping(infos.get(name), "an info") for name in self.names if name not in out}
+        present = (name for name in self.names if (name in observations or name in moved) and name not in out)
+        infos = {name: intake.mapping(infos.get(name), "an info") for name in present}
         for name, info in infos.items():
             if name in observations:
                 self._show(name, observations[name], info)
