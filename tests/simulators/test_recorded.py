@@ -48,6 +48,11 @@ def test_the_plan_finds_each_best_size():
     }
 
 
+def test_a_plan_says_how_often_the_new_size_would_have_been_overloaded():
+    plan = plan_of(fleet(readings({"a": lambda hour: np.where(hour % 56 < 2, 80, 5)})))
+    assert (plan["a"].factor, plan["a"].overloaded_percent) == (0.25, round(100 * 3 * 2 / 168, 1))
+
+
 def test_a_large_fleet_is_played_whole_in_groups():
     settings = fleet(readings({f"vm {number}": 10 for number in range(37)}), scenario={"steps": 10, "price": 1})
     nothing = held_out(settings, TEST, "noop", count=2)

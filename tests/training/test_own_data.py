@@ -3,6 +3,7 @@
 import csv
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -109,10 +110,13 @@ def test_the_simpler_choice_stands_until_it_is_beaten(heuristic, policy, lead, c
 
 @pytest.mark.slow
 def test_the_trained_policys_plan_finds_each_best_size():
-    saved(readings({"idle": 10, "half": 30, "right": 65, "hot": 96}, hours=336, noise=0.03))
-    train("env=cloud env.traces=data.csv total_steps=1000000")
+    """One machine's load jumps at the end, as none does in training."""
+    levels = {"idle": 10, "half": 30, "right": 65, "hot": 96, "hot of late": lambda hour: np.where(hour < 310, 60, 96)}
+    saved(readings(levels, hours=336, noise=0.03))
+    train("env=cloud env.traces=data.csv")
     assert {row["resource"]: float(row["factor"]) for row in rows_of("run/plan.csv")} == {
         "idle": 0.25,
         "half": 0.5,
         "hot": 2,
+        "hot of late": 2,
     }

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from opsarena.errors import UsageError
-from opsarena.simulators.recorded.base import Account, counted, listed
+from opsarena.simulators.recorded.base import Account
 from opsarena.simulators.recorded.windows import SHORTEST_WINDOW
+from opsarena.simulators.wording import counted, listed
 from opsarena.types import Floats, Ints
 
 LONGEST_GAP = 24  # steps without a reading; a longer one ends a stretch of the resource's history
@@ -20,7 +21,7 @@ CELL = np.dtype(
     [
         *((name, np.int32) for name in ("resource", "step", "age", "steps_left")),  # the last two, in its stretch
         *((name, np.int32) for name in ("first", "end")),  # of its readings; in a gap, of the last that there were
-        *((name, np.float32) for name in ("use", "typical", "trend")),  # the first is its readings' mean
+        *((name, np.float32) for name in ("use", "typical")),  # the first is its readings' mean
         ("bursty", np.uint8),
     ],
     align=True,
@@ -102,7 +103,5 @@ def _cells(
     cells["step"] = step[cells["first"]] + pd.Series(source).groupby(source).cumcount()
     cells["age"], cells["steps_left"] = stretches.cumcount(), stretches.cumcount(ascending=False)
     cells["typical"] = stretches["peak"].rolling(lookback, min_periods=1).quantile(TYPICAL)
-    lately, usually = (stretches["use"].rolling(each, min_periods=1).mean().to_numpy() for each in (WARM_UP, lookback))
-    cells["trend"] = (lately - usually) / np.maximum(cells["typical"], 0.01) / WARM_UP
-    cells["bursty"] = usually < BURSTY * cells["typical"]
+    cells["bursty"] = stretches["use"].rolling(lookback, min_periods=1).mean().to_numpy() < BURSTY * cells["typical"]
     return cells

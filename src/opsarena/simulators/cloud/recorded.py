@@ -17,9 +17,10 @@ from opsarena.simulators.cloud.kernel import CRITICAL_WEIGHT, OVERLOAD_DOWNTIME
 from opsarena.simulators.cloud.state import DELETE, LARGEST, STOP, VERBS
 from opsarena.simulators.cloud.tasks import RecordedCloudTask
 from opsarena.simulators.cloud.traces import read_traces
-from opsarena.simulators.recorded.base import Account, Recorded, counted, listed, with_scenario
+from opsarena.simulators.recorded.base import Account, Recorded, with_scenario
 from opsarena.simulators.recorded.settings import RecordSettings
 from opsarena.simulators.recorded.windows import PERIODS, Windows, cut, window_length
+from opsarena.simulators.wording import counted, listed
 from opsarena.types import Bools, Floats, Ints, Observation, Scene
 
 PARAMETERS = (
@@ -33,7 +34,6 @@ GRID = {
     "upsize_above": [0.8, 0.9, 0.95, 1.0, 1.05, 1.1, 1.25, 2.0],
     "overload_worth": [1.0, 2.0, 5.0, 10.0, 20.0],
     "spike_weight": [0.0, 0.5, 1.0],
-    "lookahead": [0.0, 2.0, 5.0, 10.0],
     "least_gain": [0.0, 0.4, 0.8, 1.6, 3.2],
 }
 
@@ -48,6 +48,7 @@ class Change(NamedTuple):
     new_size: str  # where that is a number
     saving_per_day: float
     typical_peak_cpu: float  # in percent, before the change
+    overloaded_percent: float  # of its latest readings, had it been the new size
     last_reading: str
 
 
@@ -138,14 +139,19 @@ class RecordedCloud(Recorded, Cloud):
         env.play_out(player(env, np.random.default_rng(0)))
         there = places != kernel.ABSENT
         sizes = env.states["resources"]["size"][:, : places.shape[1]][there]
-        changes = [self._change(cell, size) for cell, size in zip(cells[places[there]], sizes, strict=True)]
+        changes = [self._change(place, size) for place, size in zip(places[there], sizes, strict=True)]
         return sorted(filter(None, changes), key=lambda change: -change.saving_per_day)
 
-    def _change(self, cell: np.void, size: int) -> Change | None:
+    def _change(self, place: int, size: int) -> Change | None:
+        cell = self.history.cells[place]
         resource = cell["resource"]
         if (factor := 2.0 ** int(size - self.machines["size"][resource])) == 1:
             return None
-        now = self.inventory.iloc[resource]
+        now, oldest = (
+            self.inventory.iloc[resource],
+            self.history.cells[place - min(cell["age"], self.task.lookback - 1)],
+        )
+        latest = self.history.readings[oldest["first"] : cell["end"]]
         return Change(
             resource=self.history.names[resource],
             change="downsize" if factor < 1 else "upsize",
@@ -154,6 +160,7 @@ class RecordedCloud(Recorded, Cloud):
             new_size="" if np.isnan(now["cpus"]) else f"{now['cpus'] * factor:g}",
             saving_per_day=round(float(24 * now["price"] * (1 - factor)), 4),
             typical_peak_cpu=round(100 * float(cell["typical"]), 1),
+            overloaded_percent=round(100 * float(np.mean(latest > factor * self.task.overload_above)), 1),
             last_reading=f"{self.history.last_read[resource]:%Y-%m-%d %H:%M} UTC",
         )
 

@@ -31,9 +31,10 @@ RECORDED_FLEET = extended_dtype(
 
 @compiled
 def take_load(resource: Record, cell: Record, factor: float, full_load: float) -> None:
+    """There is no trend: a load that jumps would give one far beyond any in training, and a policy would ignore it."""
     resource.load = full_load * min(1.0, factor * cell.use)
     resource.demand = max(LEAST_DEMAND, full_load * min(1.0, factor * cell.typical))
-    resource.trend, resource.batch, resource.spiking = cell.trend, cell.bursty, cell.use > cell.typical
+    resource.batch, resource.spiking = cell.bursty, cell.use > cell.typical
 
 
 @compiled

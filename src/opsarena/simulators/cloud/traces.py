@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from opsarena.errors import UsageError
-from opsarena.simulators.recorded.base import Account, counted, listed
+from opsarena.simulators.recorded.base import Account
 from opsarena.simulators.recorded.files import stem, tables_in
 from opsarena.simulators.recorded.settings import RecordSettings
 from opsarena.simulators.recorded.sheet import Sheet, plain, read_sheet
 from opsarena.simulators.recorded.values import blank, flags, name_key, numbers, spelt_alike, times
+from opsarena.simulators.wording import counted, listed
 
 _RESOURCE = (
     *(f"({word})(id|name)?" for word in ("resource", "instance", "host", "machine|vm|server|node")),

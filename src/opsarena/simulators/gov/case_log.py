@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from opsarena.errors import UsageError
-from opsarena.simulators.recorded.base import Account, counted, listed
+from opsarena.simulators.recorded.base import Account
 from opsarena.simulators.recorded.settings import RecordSettings
 from opsarena.simulators.recorded.sheet import Sheet, read_sheet
 from opsarena.simulators.recorded.values import blank, spelt_alike, times
 from opsarena.simulators.recorded.windows import PERIODS, cut
+from opsarena.simulators.wording import counted, listed
 from opsarena.types import Ints
 
 

@@ -14,9 +14,10 @@ from opsarena.simulators.gov.baselines import GRID, START, Habits, manage
 from opsarena.simulators.gov.case_log import NEVER, CaseLog, read_case_log
 from opsarena.simulators.gov.state import ISSUED
 from opsarena.simulators.gov.tasks import MOST_SERVICES, RecordedGovTask, Service
-from opsarena.simulators.recorded.base import Account, Recorded, counted, listed, with_scenario
+from opsarena.simulators.recorded.base import Account, Recorded, with_scenario
 from opsarena.simulators.recorded.settings import RecordSettings
 from opsarena.simulators.recorded.windows import PERIODS, Windows, window_length
+from opsarena.simulators.wording import counted, listed
 from opsarena.types import Floats, Ints, Observation
 
 PARAMETERS = (

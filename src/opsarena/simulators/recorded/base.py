@@ -1,7 +1,7 @@
 """The base of a simulator that replays a user's records."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, ClassVar, TypeVar
@@ -20,7 +20,6 @@ from opsarena.types import Floats, Ints, Observation, Rule
 TaskT = TypeVar("TaskT", bound=Task)
 
 TUNING_EPISODES = 200
-MOST_LISTED = 10
 
 
 @dataclass
@@ -104,12 +103,3 @@ def with_scenario(task: TaskT, scenario: Mapping[str, Any], allowed: Sequence[st
         if name not in allowed:
             raise unknown("scenario parameter for recorded data", str(name), allowed)
     return task.changed(scenario)
-
-
-def listed(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:MOST_LISTED]) + f" and {len(names) - MOST_LISTED:,} more" * (len(names) > MOST_LISTED)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (int(count) != 1)}"
