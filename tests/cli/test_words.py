@@ -51,6 +51,7 @@ def test_the_names_in_a_list_and_in_a_sweep_stay_as_typed():
     ("word", "remedy"),
     [
         ("total_steps=1.5", "could not be converted to Integer"),
+        pytest.param(f"max_minutes={10**400}", "too large", id="past a float"),
         ("logger.run_name=a,b", "quote text"),
         ("+env.kwargs.note=a;b", "quote it twice"),
         ("algo.cost_limits.größe=1", "ASCII key"),
@@ -95,6 +96,8 @@ def test_a_recipe_reads_the_same_however_it_was_saved(header, encoding):
         (b"seed: 1\nseed: 2\n", "line 2: 'seed' is repeated"),
         (b"# M\xfcller\n", "line 1: this is not UTF-8"),
         (b"defaults:\n  env: gov\n", "defaults must be a list"),
+        (b"defaults: [mine]\n", "RecursionError"),
+        (b"model: lstm\n", "'- override /model: lstm' under defaults"),
         (b"max_minutes: 1:30\n", "'1:30'"),
     ],
 )

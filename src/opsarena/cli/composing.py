@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any
 
 from hydra import compose, initialize_config_dir
@@ -128,10 +129,18 @@ def readable_errors() -> Iterator[None]:
             more = [] if "." in str(cause.full_key) else ["experiment", "debug", "resume"]
             raise unknown_key(str(cause.full_key), [*known, *more]) from error
         if isinstance(cause, OmegaConfBaseException):
-            raise UsageError(f"{cause.full_key}: {str(cause).splitlines()[0]}") from error
+            raise UsageError(f"{cause.full_key or 'In the config'}: {str(cause).splitlines()[0]}") from error
         if str(error).startswith("Ambiguous value"):
             word = str(error).splitlines()[0].removeprefix("Ambiguous value for argument ")
             raise UsageError(
                 f"{word} has a comma. Add -m to sweep, write a list as [A,B], or quote text as \"'A,B'\"."
             ) from error
         raise UsageError(" ".join(str(error).splitlines()[:2])) from error
+    except Exception as error:  # on odd input, such as a recipe that includes itself, Hydra raises Python's own
+        callers = {frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)}
+        if isinstance(error, UsageError) or not callers & {"load_configuration", "parse_overrides"}:
+            raise
+        reason = " ".join(str(error).split())[:200]
+        raise UsageError(
+            f"Hydra cannot read the overrides or the recipe ({type(error).__name__}: {reason})."
+        ) from error

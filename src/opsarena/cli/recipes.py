@@ -15,7 +15,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf._utils import get_yaml_loader
 
-from opsarena.cli.schemas import key_types, type_of
+from opsarena.cli.schemas import BY_GROUP, key_types, type_of
 from opsarena.errors import UsageError
 from opsarena.files import StrictLoader, read_text, read_yaml
 from opsarena.settings import whole
@@ -62,6 +62,9 @@ class FileConfigSource(file_config_source.FileConfigSource):
         data = read_yaml(path, type("Loader", (_Loader,), {"section": section}))
         if not (isinstance(defaults := data.get("defaults", []), list) and all(map(_is_a_default, defaults))):
             raise UsageError(f"{path}: defaults must be a list, with items such as '- override /env: gov'.")
+        for name in BY_GROUP:
+            if not section and isinstance(data.get(name), str) and data[name].isidentifier():
+                raise UsageError(f"{path}: to choose {name}, put '- override /{name}: {data[name]}' under defaults.")
         source = f"{self.scheme()}://{self.path}"
         return ConfigResult(self.provider, source, OmegaConf.create(data), header={"package": package})
 

@@ -27,8 +27,8 @@ OPEN_SECTIONS = (
 PATHS = ("run", "resume", "vec_normalize", "hydra.sweep.dir")  # keys of the commands, which no schema has
 
 # A value with quotes, an escape, an interpolation or a sweep's function is written in that grammar already.
-_IN_HYDRAS_GRAMMAR = re.compile(r"""(^|[,\[{:])\s*['"]|\\|\$\{|^(choice|glob|sort|shuffle|tag|str)\(""")
-_SAFE_TEXT = re.compile(r"(?!(true|false|inf|nan)$)[a-z_/][\w./:-]*|\?\?\?", re.ASCII | re.IGNORECASE)
+_IN_HYDRAS_GRAMMAR = re.compile(r"""(^|[,\[{:])\s*['"]|\\|\$\{|^(choice|range|glob|sort|shuffle|tag|str)\(""")
+_SAFE_TEXT = re.compile(r"(?!(true|false|inf|nan)$)([a-z_/]|\.+/)[\w./:-]*|\?\?\?", re.ASCII | re.IGNORECASE)
 _ITEM = re.compile(r"[^\[\]{}(),]+")
 
 
