@@ -12,6 +12,7 @@ from opsarena.errors import UsageError
 from opsarena.evaluation.episodes import play
 from opsarena.simulators.cloud import Cloud
 from opsarena.simulators.registry import SIMULATORS, simulator_class
+from support import records
 from support.markup import HOSTILE, Page
 from support.runs import toy, train
 
@@ -156,6 +157,31 @@ def test_sensors_names_only_the_sensors_that_there_are_and_keeps_them_on_their_t
                 assert offered.startswith("keep")
         game.play_policy("heuristic")
     assert stayed and not re.search("drone2|radar2| - ", shown(game))
+
+
+def test_a_game_that_cannot_start_says_why_and_leaves_the_old_one():
+    table = Table(game := game_of("cloud"), game.setup._replace(seed=-1))
+    table.start()
+    assert table.game is game and "so the old one goes on. A seed runs from 0" in table.html()
+
+
+@pytest.mark.parametrize("unit", ["hours overloaded", "cases late"])
+def test_recorded_data_is_played_without_a_score_and_ends_in_its_own_units(unit):
+    fleet = unit == "hours overloaded"
+    game = Game(Setup(records.fleet(records.readings({"web": 60})) if fleet else records.office(records.cases()), 0))
+    assert "The score" not in shown(game) and ("(web)" if fleet else "permit") in shown(game)
+    while not game.over:
+        play_at_random(game, np.random.default_rng(len(game.players)))
+    assert unit in game.figures() and "heuristic, on the same seed" in shown(game)
+
+
+def test_continuous_actions_of_a_users_environment_are_played_as_given():
+    game = Game(Setup(parse_env({"name": "gym", "id": "Pendulum-v1"}), 0))
+    assert [control.bounds for control in game.controls()] == [(-2, 2)]
+    game.play_by_hand({"0-0": "-1.23"})
+    while not game.over:
+        game.play_policy("random")
+    assert "-1.23" in game.recorder.frames[1]["moves"][0]["action"] and "random, on the same seed" in shown(game)
 
 
 def test_a_users_names_stay_text_on_the_board():

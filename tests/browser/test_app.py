@@ -285,7 +285,7 @@ def test_uploaded_traces_give_a_plan_in_their_own_names(page):
     photograph(page, "upload")
     start(page, "Train", until="finished")
     with page.expect_download() as download:
-        page.get_by_role("link", name="Download plan_heuristic.csv").click()
+        page.get_by_role("link", name="plan_heuristic.csv").click()
     assert "web 1 (é),downsize" in Path(download.value.path()).read_text(encoding="utf-8-sig")
     photograph(page, "backtest")
 
@@ -308,7 +308,7 @@ def test_a_model_that_is_trained_on_uploaded_prompts_talks_beside_its_untrained_
     write_sums()
     upload(page, "prompt file", "sums.jsonl")
     choose(page, "A reply earns 1 if", "last_number")
-    press(page, "Remove smollm2_135m")
+    page.locator(".token", has_text="smollm2_135m").locator(".token-remove").click()
     models = page.get_by_role("combobox", name="Models")
     models.fill(tiny_model())
     models.press("Enter")

@@ -21,6 +21,7 @@ from opsarena.simulators.wording import counted, listed
 from opsarena.types import Floats, Observation, Rule
 
 PERSON = "you"
+SEEDS = range(2**31)
 
 
 class Setup(NamedTuple):
@@ -58,6 +59,8 @@ class Control(NamedTuple):
 
 class Game:
     def __init__(self, setup: Setup) -> None:
+        if setup.seed not in SEEDS:
+            raise UsageError(f"A seed runs from 0 to {SEEDS[-1]:,}.")
         self.setup, self._id = setup, uuid4().hex
         self.env = cast(Any, setup.env.make_arrays(1))
         if setup.task_text:

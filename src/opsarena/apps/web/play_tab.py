@@ -106,9 +106,7 @@ class PlayTab:
     def set_up(self, table: Table, name: str, task: str | None, seed: int | None, text: str, anew: bool = False) -> Any:
         """Another environment or task starts at once. A seed or a text may be half typed, so those wait."""
         offer, before = self.offers[name].on(task), table.wanted
-        if not 0 <= (seed := seed or 0) < 2**31:
-            raise gr.Error(f"A seed runs from 0 to {2**31 - 1:,}.", print_exception=False)
-        table.wanted = Setup(offer.settings, seed, (text or "").strip() * offer.takes_a_task)
+        table.wanted = Setup(offer.settings, seed or 0, (text or "").strip() * offer.takes_a_task)
         if anew or not before or before.env != offer.settings:
             table.start()
         elif table.wanted == before:

@@ -33,6 +33,7 @@ class Run:
     task: str = ""
     algorithm: str = ""
     model: str = ""
+    seed: int | None = None
     figures: tuple[tuple[str, float], ...] = ()  # its test's measure, and then a baseline's
     env: EnvSettings | None = None
     talks: bool = False
@@ -108,6 +109,7 @@ def _trained(run: Run) -> Run:
         task=config.env.label,
         algorithm=config.algo.label,
         model=Path(config.model.name).name if talks else config.model.kind,
+        seed=config.seed,
         figures=_figures(folder.result or {}) if finished else (),
         env=config.env,
         talks=talks,

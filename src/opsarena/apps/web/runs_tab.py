@@ -18,7 +18,7 @@ from opsarena.folder import RunFolder
 from opsarena.report.pages import render
 
 SECONDS_BETWEEN_LOOKS = 2.0
-DOWNLOADS = ("plan.csv", "plan_heuristic.csv")
+PLANS = {"plan.csv": "the trained policy", "plan_heuristic.csv": "the heuristic"}
 LAYOUT = {"template": "plotly_white", "height": 340, "margin_t": 40, "xaxis_rangemode": "nonnegative"}
 SCROLL_TO_IT = 'watch("value", () => props.value && element.scrollIntoView());'
 
@@ -86,6 +86,6 @@ def _outcome(job: Job | None, state: str | None) -> str:
 
 def _report(folder: RunFolder) -> str:
     """The page may be anyone's, so its frame is sandboxed."""
-    paths = [folder.path / name for name in DOWNLOADS]
-    downloads = {path.name: b64encode(path.read_bytes()).decode() for path in paths if path.is_file()}
-    return render("app/report.html", folder=folder, page=folder.report.read_text(encoding="utf-8"), downloads=downloads)
+    paths = [folder.path / name for name in PLANS]
+    plans = [(path.name, PLANS[path.name], b64encode(path.read_bytes()).decode()) for path in paths if path.is_file()]
+    return render("app/report.html", folder=folder, page=folder.report.read_text(encoding="utf-8"), plans=plans)
