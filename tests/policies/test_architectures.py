@@ -45,7 +45,7 @@ def test_it_samples_learns_saves_and_loads_with_the_log_probabilities_of_a_plain
         # In bfloat16, rounding now and then sends a token to another expert.
         assert errors.max() < 1e-4 if dtype == "float32" else errors.mean() < 0.03
 
-    trainable = [weight for weight in policy.parameters() if weight.requires_grad]
+    trainable = [each for name, each in policy.named_parameters() if each.requires_grad and "vision" not in name]
     learnt.sum().backward()
     assert all(weight.grad.any() for weight in trainable)
     torch.optim.Adam(trainable, 3e-3, maximize=True).step()

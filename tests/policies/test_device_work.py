@@ -41,25 +41,24 @@ class Synchronisations(TorchFunctionMode):
 def test_an_iteration_waits_for_the_device_no_more_often_with_four_times_the_replies(tiny_model, monkeypatch, words):
     monkeypatch.setitem(attention.BLOCK, "cpu", 10**5)
     counts = []
-    for envs in (2, 8):
+    for envs in (6, 24):
         common = f"algo=grpo model.name={tiny_model()} model.max_new_tokens=4 model.pack_tokens=100000"
         config, collector = stirred_collector(f"{common} algo.kl_penalty=0.1 algo.envs={envs} {words}")
         algorithm, collector.policy.chat.stops = algorithm_in(config, collector), frozenset()
         with Synchronisations() as mode:
             algorithm.play_and_learn()
         counts.append(mode.counts.total())
-    print(words, counts)
     assert 0 < counts[1] <= counts[0] <= 100
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
 def test_the_loss_keeps_no_more_logits_for_more_tokens(tiny_model, monkeypatch, architecture):
-    monkeypatch.setattr(learner, "CHUNK_LOGITS", 420 * 8)
     policy, requests = policy_and_requests(tiny_model(architecture), "model.decoding=free model.pack_tokens=100000")
-    policy.chat.stops, kept = frozenset(), []
+    policy.chat.stops, kept, vocabulary = frozenset(), [], len(policy.tokenizer)
+    monkeypatch.setattr(learner, "CHUNK_LOGITS", vocabulary * 8)
 
     def keep(tensor):
-        kept[-1] += tensor.numel() * (tensor.shape[-1:] == (420,) and tensor.grad_fn is not None)
+        kept[-1] += tensor.numel() * (tensor.shape[-1:] == (vocabulary,) and tensor.grad_fn is not None)
         return tensor
 
     for policy.settings.max_new_tokens in (8, 80):

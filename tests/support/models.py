@@ -13,6 +13,7 @@ PER_LAYER = {"vocab_size_per_layer_input": 420, "hidden_size_per_layer_input": 8
 DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_key_head_dim": 8}
 DELTA_NET |= {"linear_num_value_heads": 4, "linear_value_head_dim": 8}
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
 AS_A_TREE = {
     "llama": LLAMA_LIKE,
     "qwen2": LLAMA_LIKE,
@@ -25,6 +26,7 @@ AS_A_TREE = {
     "gpt_neox": {"intermediate_size": 128},
     "gemma2": WINDOW | {"final_logit_softcapping": 0.5, "attn_logit_softcapping": 0.5},
     "gemma3_text": SLIDING,
+    "gemma3": SLIDING,  # with a vision tower
     "gemma4_text": SLIDING | PER_LAYER | {"final_logit_softcapping": 0.5, "global_head_dim": 16},
     "mistral": WINDOW,
     "cohere2": SLIDING,  # with a scale on its logits
@@ -65,16 +67,11 @@ def save_tiny_model(architecture, folder):
     if architecture != "gpt2":
         tokenizer.chat_template = CHAT
     tokenizer.save_pretrained(folder)
-    config = AutoConfig.for_model(
-        architecture,
-        vocab_size=len(tokenizer),
-        bos_token_id=0,
-        eos_token_id=1,
-        pad_token_id=None,
-        initializer_range=0.1,
-        **SIZES,
-        **ARCHITECTURES[architecture],
-    )
+    common = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    options = common | {"initializer_range": 0.1} | SIZES | ARCHITECTURES[architecture]
+    if architecture == "gemma3":
+        options = {"text_config": options, "vision_config": VISION, "mm_tokens_per_image": 4}
+    config = AutoConfig.for_model(architecture, **options)
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
