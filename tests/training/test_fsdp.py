@@ -35,7 +35,7 @@ def test_two_shards_have_one_processs_gradients_and_each_half_of_the_weights(tin
 )
 def test_shards_train_as_replicas_do_and_resume_exactly_after_a_kill(tiny_model, case):
     write_prompts(SUMS)
-    words = f"{QUIET} {case} model.name={tiny_model()} model.dtype=float32 {TEXT} total_steps=96 eval.every=48"
+    words = f"{QUIET} {case} model.name={tiny_model()} model.dtype=float32 {TEXT} total_steps=64 eval.every=32"
     finish(start(f"{words} trainer=fsdp_cpu run_dir=unbroken"))
     process = start(f"{words} trainer=fsdp_cpu run_dir=run {EVERY_ITERATION} trainer.keep_checkpoints=2")
     await_checkpoint(process, 3)

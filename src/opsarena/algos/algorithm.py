@@ -86,16 +86,15 @@ class Algorithm(Learner[SettingsT]):
         for rows in self.microbatch_rows(decisions, Terms()):
             log_probs = self.policy.score(decisions.take(rows), Terms()).log_probs
             own[rows, :, : log_probs.shape[2]] = log_probs
-        log_ratios, steps = own - sampled, self.global_count(float(decisions.lengths(self.device).sum()))
-        gap = float(ranks.total(log_ratios.abs().sum())) / steps
+        log_ratios, tokens = own - sampled, sum(len(sample.completion.tokens) for sample in decisions.samples)
+        gap = float(ranks.total(log_ratios.abs().sum())) / self.global_count(tokens)
         if gap > settings.max_gap and not self.remote.lag:  # with a lag, the last update is in it too
             raise SamplingFailed(settings.too_far(gap))
         log_ratios = log_ratios.sum(dim=2, keepdim=True) if whole_replies else log_ratios
         weights = truncated_weights(log_ratios, settings.max_weight)
+        count = decisions.rows if whole_replies else float(decisions.lengths(self.device).sum())
+        self.means.add(count, truncated=(log_ratios.exp() > settings.max_weight).sum())
         self.means.add(1, sampler_gap=gap, sampler_lag=self.remote.lag)
-        self.means.add(
-            decisions.rows if whole_replies else steps / ranks.count(), truncated=(weights == settings.max_weight).sum()
-        )
         return own, weights
 
     def minibatches(self, decisions: Decisions, epoch: int) -> list[Tensor]:

@@ -43,6 +43,7 @@ log = logging.getLogger(__name__)
 def train(config: RunConfig, folder: RunFolder | None = None, job: Job | None = None) -> RunFolder:
     """Train, test and report: in a new folder, or going on with whatever `folder` holds."""
     config = with_accelerator(assembly.self_contained(config, new=folder is None or not folder.config.exists()))
+    sizes.require_room_for_ranks(config)
     with process_group(place := place_of(config.trainer), config.trainer):
         return follow() if place.rank else _lead(config, folder, job)
 

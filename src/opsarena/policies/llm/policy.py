@@ -121,10 +121,9 @@ class LanguagePolicy(Policy[Samples]):
         return [torch.tensor(pack, device=self.device) for pack in rows]
 
     def score(self, decisions: Samples, terms: Terms) -> Scores:
-        steps, values = self(partial(self._steps_and_values, decisions, terms))
-        if self.shards and not torch.is_grad_enabled():
-            self.shards.reshard()
+        steps, states = self._steps_and_states(decisions, terms)
         log_probs, entropy, reference_log_probs, kl, likeliest = steps[:, :, None]
+        values = self.values(states, decisions.samples[0].request.agent)
         present = torch.arange(log_probs.shape[2], device=self.device) < decisions.lengths(self.device)[..., None]
         return Scores(log_probs, entropy, values, reference_log_probs, kl, present, likeliest)
 
@@ -132,15 +131,20 @@ class LanguagePolicy(Policy[Samples]):
         """Whatever needs the weights goes through here, where FSDP has its hooks."""
         return compute()
 
-    def _steps_and_values(self, decisions: Samples, terms: Terms) -> tuple[Tensor, Tensor]:
+    def _steps_and_states(self, decisions: Samples, terms: Terms) -> tuple[Tensor, Tensor]:
         [adapter] = {self.adapter_of(sample.request.agent) for sample in decisions.samples}
-        reference = self.reader(lambda: self.tuning.reference(adapter)) if terms.kl else None
-        reader = decisions.reader or self.reader(lambda: self.tuning.tuned(adapter))
-        temperature = self.spec.temperature if terms.tempered else 1.0
-        steps, states = Pack(decisions.samples, temperature, terms).score(reader, reference)
-        # Every rank must make a backward pass through the layers, even one whose replies had no rival.
-        nothing = 0 * states[0, 0] if self.shards else 0
-        return torch.stack(steps) + nothing, self.values(states, adapter).clone()
+        pack = Pack(decisions.samples, self.spec.temperature if terms.tempered else 1.0, terms)
+
+        def compute() -> tuple[Tensor, Tensor]:
+            reference = self.reader(lambda: self.tuning.reference(adapter)) if terms.kl else None
+            steps, states = pack.score(decisions.reader or self.reader(lambda: self.tuning.tuned(adapter)), reference)
+            # Every rank must make a backward pass through the layers, even one whose replies had no rival.
+            return torch.stack(steps) + (0 * states[0, 0] if self.shards else 0), states.clone()
+
+        computed = self(compute)
+        if self.shards and not torch.is_grad_enabled():
+            self.shards.reshard()
+        return computed
 
     def shard(self, device: torch.device, half: bool) -> None:
         from opsarena.policies.llm.sharding import Shards
@@ -151,7 +155,7 @@ class LanguagePolicy(Policy[Samples]):
         token = (self.chat.end,)
         filler = Samples([Sample(Request(0, Turn([]), token), Completion(token, [0.0]))], np.zeros(1, dtype=np.int64))
         missing = max(ranks.gather(microbatches)) - microbatches if self.shards else 0
-        return (0 * self.score(filler, terms).log_probs.sum() for _ in range(missing))
+        return (0 * self._steps_and_states(filler, terms)[0].sum() for _ in range(missing))
 
     def gathered(self) -> AbstractContextManager:
         return self.shards.gathered() if self.shards else nullcontext()

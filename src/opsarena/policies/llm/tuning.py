@@ -65,12 +65,14 @@ class Adapters(nn.Module):
 
     def weights(self) -> dict[str, Tensor]:
         """Each adapter's name, and then PEFT's for the weight."""
-        own = {name: weight.detach() for name, weight in self.saved().items()}
-        return {
-            f"{name}.{key}": weight
+        own = self.saved()
+        weights, places = list(own.values()), {name: torch.tensor(place) for place, name in enumerate(own)}
+        # PEFT is given stand-ins, as it would gather a sharded weight into a copy.
+        named = {
+            name: get_peft_model_state_dict(self.model, places, name, save_embedding_layers=False)
             for name in self.names
-            for key, weight in get_peft_model_state_dict(self.model, own, name, save_embedding_layers=False).items()
         }
+        return {f"{name}.{key}": weights[place].detach() for name in named for key, place in named[name].items()}
 
     def saved(self) -> dict[str, Tensor]:
         """The same, by the model's own names."""

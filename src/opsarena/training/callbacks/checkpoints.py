@@ -62,7 +62,7 @@ class Checkpoints(Checkpoint):
             with replacing(last.with_name(f"step-{steps:012d}.ckpt")) as draft:
                 shutil.copyfile(last, draft)
             for old in sorted(last.parent.glob("step-*.ckpt"))[:-keep]:
-                old.unlink()
+                trainer.strategy.remove_checkpoint(old)
         self._saved = time.monotonic()
 
     def _note_signal(self, number: int, frame: Any) -> None:
