@@ -3,9 +3,9 @@
 import json
 import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from opsarena.policies.llm.policy import LanguagePolicy
 from opsarena.policies.llm.sampler import Draft, LocalSampler
 from opsarena.policies.llm.samples import Completion, Request, Sample, Samples
 from opsarena.policies.llm.tree import Tokens
+from opsarena.policies.llm.tuning import Adapters
 from opsarena.policies.settings import VllmSettings
 from opsarena.rollouts.remote import ServerError
 from opsarena.rollouts.vllm_client import Adapter, VllmClient
@@ -52,12 +53,15 @@ class VllmSampler(LocalSampler):
         with policy.assembled():
             if ranks.index() == 0:
                 policy.write_weights(folder / name)
+        assert isinstance(policy.tuning, Adapters)
         for index, place in enumerate(policy.tuning.folders(folder / name)):
             self._adapters.append(Adapter(f"{name}-{index}", place, *self._probe(index)))
         ranks.gather(None)
 
-    def rollout(self) -> AbstractContextManager:
-        return super().rollout() if self.policy.spec.values else nullcontext()
+    @contextmanager
+    def rollout(self) -> Iterator[None]:
+        with super().rollout() if self.policy.spec.values else nullcontext():
+            yield
 
     def close(self) -> None:
         self.client.stop_retrying()

@@ -69,7 +69,7 @@ def _lead(config: RunConfig, folder: RunFolder | None, job: Job | None) -> RunFo
 
 def follow() -> RunFolder:
     """Take part in a run as one of its further ranks, with the config that the first has settled on."""
-    data, trust, trains = ranks.from_first(({}, False, False))
+    data, trust, trains = ranks.from_first((dict[str, Any](), False, False))
     config = parse_config(data)
     use_threads(config.trainer)
     with trusting_config(config, FOR_TRAINING, trust):

@@ -45,7 +45,7 @@ def sized(settings: LanguageSettings, config: Any, device: torch.device, workloa
     if chosen.four_bit and not (settings.four_bit or stored_in_four_bits):
         log.warning("%s does not fit on %s in %s, so it is loaded in 4 bits.", settings.name, device, chosen.dtype)
     for key, sizes in [("pack_tokens", GPU_PACK_TOKENS), ("cache_tokens", GPU_CACHE_TOKENS)] if on_gpu else ():
-        for larger in (replace(chosen, **{key: size}) for size in sizes if not getattr(settings, key)):  # type: ignore[arg-type]
+        for larger in (replace(chosen, **{key: size}) for size in sizes if not getattr(settings, key)):
             chosen = larger if footprint.peak(larger) <= room else chosen
     return chosen
 
