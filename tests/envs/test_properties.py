@@ -99,12 +99,18 @@ PHRASES = st.lists(WORDS | st.text(max_size=3), max_size=8).map("".join)
 
 @pytest.mark.filterwarnings("error")
 @settings(seeded, max_examples=400)
-@given(PHRASES, st.lists(st.lists(PHRASES, min_size=1, max_size=4), min_size=1, max_size=3), st.booleans(), st.data())
+@given(
+    PHRASES,
+    st.lists(st.lists(WORDS | PHRASES, min_size=1, max_size=4), min_size=1, max_size=2),
+    st.booleans(),
+    st.data(),
+)
 def test_the_parser_gives_an_action_or_none_for_any_reply(text, fields, continuous, data):
     legal = [data.draw(st.sets(st.integers(0, len(field) - 1), min_size=1)) for field in fields]
     choices = Choices(tuple(map(tuple, fields)), tuple(tuple(sorted(each)) for each in legal))
     quoted = data.draw(st.lists(st.sampled_from([choice for field in fields for choice in field]), max_size=3))
     grids = [np.linspace(0, len(fields[-1]) - 1, len(fields[-1]))] * continuous
+    quoted += map(str, data.draw(st.lists(st.integers(-9, 99), max_size=1)))
     action = parse(Reply(" ".join([text, *quoted])).answer, choices, grids)
     assert np.isnan(action).all() or all(0 <= value < len(field) for value, field in zip(action, fields, strict=True))
 
@@ -119,13 +125,11 @@ JSON = st.recursive(
     max_leaves=5,
 )
 MESSAGES = st.lists(st.fixed_dictionaries({"role": st.just("user") | JSON, "content": CELLS | JSON}), max_size=2)
-ROWS = st.lists(
-    st.builds(
-        lambda prompt, rest: {"prompt": prompt} | rest, CELLS | MESSAGES | JSON, st.dictionaries(KEYS, JSON, max_size=2)
-    )
-    | JSON,
-    max_size=3,
+SAYING = st.fixed_dictionaries({"prompt": CELLS}, optional={"answer": CELLS | JSON, "split": CELLS | JSON})
+ODD = st.builds(
+    lambda prompt, rest: {"prompt": prompt} | rest, MESSAGES | JSON, st.dictionaries(KEYS, JSON, max_size=2)
 )
+ROWS = st.lists(SAYING | ODD | JSON, min_size=1, max_size=2)
 SOUND = [{"prompt": f"Question {number}"} for number in range(4)]
 TABLES = st.builds(
     lambda separator, header, rows: "\n".join(
@@ -144,7 +148,7 @@ NAMES = count()
 
 
 @settings(seeded, max_examples=400)
-@given(TEXTS, st.just(b"") | st.binary(max_size=4), st.integers(0, 200))
+@given(TEXTS, st.sampled_from([b""] * 12 + [b"\xff", b"\0", b'"', b"\r", b"{", b"\xef\xbb\xbf"]), st.integers(0, 200))
 def test_a_prompt_file_is_read_or_refused(file, damage, place):
     suffix, content = file[0], file[1].encode(errors="replace")
     path = Path(f"{next(NAMES)}.{suffix}")

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.random import get_bit_generator, set_bit_generator  # type: ignore[attr-defined]
 
 
 def global_state() -> Any:
     """It changes whenever `random` or `np.random` is drawn from."""
-    return random.getstate(), pickle.dumps(np.random.get_bit_generator().state)
+    return random.getstate(), pickle.dumps(get_bit_generator().state)
 
 
 class GlobalRandom:
@@ -38,6 +39,6 @@ class GlobalRandom:
         return call
 
     def _swap(self) -> None:
-        (python, bits), self._state = self._state, (random.getstate(), np.random.get_bit_generator())
+        (python, bits), self._state = self._state, (random.getstate(), get_bit_generator())
         random.setstate(python)
-        np.random.set_bit_generator(bits)  # far quicker than `set_state`
+        set_bit_generator(bits)  # far quicker than `set_state`
