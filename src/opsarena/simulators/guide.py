@@ -49,7 +49,7 @@ class Guide:
         return isinstance(self.env, Recorded)
 
     def goal(self) -> str:
-        return "Collect as much reward as you can."
+        return f"Collect as much reward as you can. A language model would be told: {self.view.instruction(0)}"
 
     def scoring(self) -> str:
         """The score's scale, and how its parts make it."""
@@ -61,7 +61,7 @@ class Guide:
 
     def rules(self) -> dict[str, str]:
         """What each choice does, by its words or its field's label."""
-        return {}
+        return {"any choice": "It is the environment's action of that name or number. A text view can give it a name."}
 
     def clock(self) -> str:
         """What is left of the episode, and of any budget."""

@@ -37,7 +37,7 @@ class GovGuide(Guide):
         return f"The score runs from 0 to 1. It is a weighted mean of marks for {marks}."
 
     def score_parts(self) -> dict[str, str]:
-        return {f"{part}_score": f"{MARKS[part]} (weight {weight:.0%})" for part, weight in self._weights.items()}
+        return {f"{part}_score": f"mark for {MARKS[part]} ({weight:.0%})" for part, weight in self._weights.items()}
 
     def rules(self) -> dict[str, str]:
         task = self.env.task
