@@ -1,7 +1,8 @@
 """Kill runs at random moments, and check that they resume exactly: `python -m benchmarks.kills [CASE ...]`.
 
-Each attempt gets SIGKILL at a moment drawn evenly from the length of an unbroken run, and the next attempt goes on
-from whatever is left. Attempts are forked from a process that has done the imports, to save time.
+Moments are drawn evenly from the time that an unbroken run takes, several for each run. A moment is so many seconds
+after the run has come so far, which keeps it in its place however often the run has started again. Attempts are forked
+from a process that has done the imports, to save time.
 """
 
 import os
@@ -12,6 +13,7 @@ import time
 import traceback
 from argparse import ArgumentParser
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import chdir, redirect_stdout, suppress
 from importlib import import_module
 from pathlib import Path
@@ -26,7 +28,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import psutil
 
 from opsarena.cli import train
-from opsarena.tracking.history import read_series
+from opsarena.tracking.history import read_entries, read_series
 from opsarena.tracking.mlflow_store import connect
 from support.models import save_tiny_model
 from support.prompts import PROMPTS, write_prompts
@@ -34,25 +36,26 @@ from support.runs import result_of, run_id_of, same_weights
 from support.servers import wait_until
 
 # With a checkpoint at every iteration.
-EACH = "trainer.checkpoint_seconds=1e-9 eval.episodes=20 eval.validation_episodes=8 run_dir=run"
+EACH = "trainer.checkpoint_seconds=1e-9 eval.episodes=8 eval.validation_episodes=4 run_dir=run"
 CASES = {
-    "network": "env.task=hard model=lstm algo.envs=8 algo.rollout_steps=20 total_steps=8000",
+    "network": "eval.every=480 model=lstm algo.envs=8 algo.rollout_steps=20 total_steps=1600",
     "text": f"algo=grpo model.name=../model model.dtype=float32 model.max_new_tokens=4 {PROMPTS} "
-    "env.data=../data.jsonl algo.envs=2 algo.kl_penalty=0.1 total_steps=400 eval.every=100 logger=csv",
-    "ranks": "trainer=ddp_cpu env=gov algo=ppo_lag algo.envs=4 algo.minibatches=2 total_steps=16000 logger=csv",
+    "env.data=../data.jsonl algo.envs=2 eval.every=64 algo.kl_penalty=0.1 total_steps=128 logger=csv",
+    "ranks": "trainer=ddp_cpu env=gov algo=ppo_lag algo.envs=4 eval.every=1024 total_steps=2560 logger=csv",
 }
+KILLS_A_RUN = 9
 MOMENTS = ("start-up", "training", "a write", "the test")
 LONGEST_ATTEMPT = 600  # seconds
 
 
 def start(words: str) -> psutil.Process:
-    """The command, in a process group of its own."""
+    """The command, or else what goes on from the folder that it has left."""
+    words = "resume=run trust_code=true" if Path("run/config.yaml").exists() else words
     sys.stdout.flush()
     if pid := os.fork():
         return psutil.Process(pid)
     status = 1
     try:
-        os.setsid()
         with Path("output.txt").open("a") as output:
             os.dup2(output.fileno(), 1), os.dup2(output.fileno(), 2)
         sys.argv[1:] = words.split()
@@ -65,12 +68,32 @@ def start(words: str) -> psutil.Process:
         os._exit(status)
 
 
-def attempt(words: str, seconds: float, rng: random.Random) -> str | None:
-    """The moment at which it was killed, or None if it finished first. Of several ranks, one or all are killed."""
-    began, process = time.time(), start("resume=run trust_code=true" if Path("run/config.yaml").exists() else words)
-    with suppress(psutil.TimeoutExpired):
-        assert process.wait(seconds) == 0, f"an attempt failed: see {Path('output.txt').absolute()}"
-        return None
+def progress() -> tuple[int, ...]:
+    """How far the run has come, by its files."""
+    files = [Path("run", name).exists() for name in ("config.yaml", "policy", "result.json")]
+    return sum(files), max((entry.step for entry in read_entries(Path("run/metrics.jsonl"))[0]), default=-1)
+
+
+def watch(process: psutil.Process) -> Iterator[tuple[int, ...]]:
+    """Its progress, every few milliseconds until it ends."""
+    deadline = time.monotonic() + LONGEST_ATTEMPT
+    while not is_over(process):
+        assert time.monotonic() < deadline, f"an attempt hangs: see {Path('output.txt').absolute()}"
+        yield progress()
+        time.sleep(0.02)
+
+
+def finish(process: psutil.Process) -> None:
+    assert process.wait(LONGEST_ATTEMPT) == 0, f"an attempt failed: see {Path('output.txt').absolute()}"
+
+
+def kill(words: str, mark: tuple[int, ...], seconds: float, rng: random.Random) -> str | None:
+    """What the attempt was doing, or None if it finished first. Of several ranks, one or all are killed."""
+    began, process = time.time(), start(words)
+    next((reached for reached in watch(process) if reached >= mark), None)
+    time.sleep(seconds)
+    if is_over(process):
+        return finish(process)
     ranks = [process, *(child for child in process.children() if is_a_rank(child))]
     for rank in rng.choice([ranks, *([rank] for rank in ranks)]):
         with suppress(psutil.NoSuchProcess):
@@ -115,15 +138,22 @@ def differences(unbroken: Path) -> list[str]:
 def measure(name: str, kills: int, rng: random.Random) -> bool:
     words, moments, runs, wrong = f"{EACH} {CASES[name]}", Counter(), 0, 0
     with chdir(mkdtemp(dir=".", prefix=f"{name}-")):
-        began = time.monotonic()
-        assert attempt(words, LONGEST_ATTEMPT, rng) is None
-        length, unbroken = time.monotonic() - began, Path("run").absolute()
+        began, marks, unbroken = time.monotonic(), {progress(): 0.0}, Path("run").absolute()
+        for reached in watch(process := start(words)):
+            marks.setdefault(reached, time.monotonic() - began)
+        finish(process)
+        length = time.monotonic() - began
     print(f"An unbroken {name} run takes {length:.1f} s.", file=sys.stderr)
     while moments.total() < kills:
         with chdir(mkdtemp(dir=".", prefix=f"{name}-")):
             before = moments.total()
-            while moment := attempt(words, rng.uniform(0, length) if moments.total() < kills else LONGEST_ATTEMPT, rng):
+            for second in sorted(rng.uniform(0, length) for _ in range(min(KILLS_A_RUN, kills - before))):
+                mark = max(mark for mark in marks if marks[mark] <= second)
+                if not (moment := kill(words, mark, second - marks[mark], rng)):
+                    break
                 moments[moment] += 1
+            else:
+                finish(start(words))
             runs += moments.total() > before
             if found := differences(unbroken):
                 wrong += 1

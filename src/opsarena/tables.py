@@ -94,10 +94,12 @@ class _Line(NamedTuple):
     separator: str
     names: list[str]  # its cells that are filled
     prose: bool  # a space follows its separator, as in a sentence
+    indexed: bool  # its first cell is empty, as in the header that pandas gives an index
 
     def continues(self, above: "_Line") -> bool:
-        alike = (above.separator, above.prose) == (self.separator, self.prose)
-        return alike and above.place < self.place and len(above.names) >= len(self.names) > 1
+        alike = above.separator == self.separator and (self.prose or not above.prose)
+        as_wide = len(above.names) + above.indexed >= len(self.names)
+        return alike and as_wide and above.place < self.place and min(len(above.names), len(self.names)) > 1
 
 
 def _find_header(lines: list[str], expected: list[str], separators: str) -> tuple[int, str]:
@@ -106,7 +108,7 @@ def _find_header(lines: list[str], expected: list[str], separators: str) -> tupl
     def divided(index: int, separator: str) -> _Line:
         bare = re.sub(r'"[^"]*"', lambda quoted: quoted[0].replace(separator, " "), lines[index])
         names = [name for cell in bare.split(separator) if (name := key(key(cell).strip('"')))]
-        return _Line(index, separator, names, f"{separator} " in bare)
+        return _Line(index, separator, names, f"{separator} " in bare, bare.startswith(separator))
 
     def matches(line: _Line) -> int:
         return len(set(line.names) & set(expected))

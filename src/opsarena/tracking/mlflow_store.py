@@ -50,10 +50,9 @@ def finish_parent(sweep: RunFolder, status: str) -> None:
             client.log_artifact(run_id, str(path))
 
     if run_id := read_link(sweep, "mlflow").get("run_id"):
+        seconds = deadlines.STOP_SECONDS if status == "KILLED" else deadlines.ANSWER_SECONDS
         try:
-            deadlines.within(
-                deadlines.STOP_SECONDS if status == "KILLED" else deadlines.ANSWER_SECONDS, partial(finish, run_id)
-            )
+            deadlines.within(seconds, partial(finish, run_id))
         except Exception as error:  # its text may hold a password
             log.warning(
                 "MLflow lacks part of the sweep's own run (%s). To send it, run it again.", type(error).__name__
@@ -62,7 +61,8 @@ def finish_parent(sweep: RunFolder, status: str) -> None:
 
 def connect() -> tuple[Any, str]:
     """A client for `MLFLOW_TRACKING_URI`, or for `mlflow.db` in the working folder; and that address."""
-    os.environ.update(DEFAULTS | {name: os.environ[name] for name in DEFAULTS if name in os.environ})
+    for name, value in DEFAULTS.items():
+        os.environ.setdefault(name, value)
     from mlflow import MlflowClient
 
     logging.getLogger("mlflow").setLevel(logging.WARNING)
