@@ -44,6 +44,7 @@ CASES = {
     "ranks": "trainer=ddp_cpu env=gov algo=ppo_lag algo.envs=4 eval.every=1024 total_steps=2560 logger=csv",
 }
 KILLS_A_RUN = 9
+HELD_FOR_A_WRITE = 0.4  # the fraction of kills that wait for the next, which is too brief to be met often by chance
 MOMENTS = ("start-up", "training", "a write", "the test")
 LONGEST_ATTEMPT = 600  # seconds
 
@@ -92,6 +93,9 @@ def kill(words: str, mark: tuple[int, ...], seconds: float, rng: random.Random) 
     began, process = time.time(), start(words)
     next((reached for reached in watch(process) if reached >= mark), None)
     time.sleep(seconds)
+    if rng.random() < HELD_FOR_A_WRITE:
+        while not (is_over(process) or Path("run/policy").exists() or is_writing(began)):
+            time.sleep(0.001)
     if is_over(process):
         return finish(process)
     ranks = [process, *(child for child in process.children() if is_a_rank(child))]
@@ -102,11 +106,20 @@ def kill(words: str, mark: tuple[int, ...], seconds: float, rng: random.Random) 
         return None
     wait_until(lambda: all(map(is_over, ranks)), seconds=60)  # no rank may outlive the first
     fresh = [path for path in Path("run").rglob("*") if path.stat().st_mtime >= began]
-    if any(path.suffix == ".draft" for path in fresh):
+    if is_writing(began):
         return "a write"
     if Path("run/policy") in fresh:
         return "the test"
     return "training" if Path("run/metrics.jsonl") in fresh else "start-up"
+
+
+def is_writing(began: float) -> bool:
+    """Whether there is a draft of a checkpoint, a policy or a config that no earlier attempt left."""
+    with suppress(FileNotFoundError):  # it has just been renamed
+        return any(
+            path.stat().st_mtime >= began for name in ("*.draft", "*/*.draft") for path in Path("run").glob(name)
+        )
+    return False
 
 
 def is_a_rank(process: psutil.Process) -> bool:
