@@ -51,6 +51,16 @@ def test_an_iteration_waits_for_the_device_no_more_often_with_four_times_the_rep
     assert 0 < counts[1] <= counts[0] <= 100
 
 
+@pytest.mark.parametrize("words", ["", "model.lora=null"])
+def test_with_checkpointing_a_layer_is_worked_out_again_in_the_backward_pass(tiny_model, words):
+    policy, requests = policy_and_requests(tiny_model(), f"model.checkpointing=true {words}")
+    samples, passes = sampled(policy, requests[:1]), []
+    policy.keep_reference(base=False)
+    policy.tuning.tuned(0).model.layers[0].input_layernorm.register_forward_pre_hook(lambda *_: passes.append(1))
+    scored(policy, samples).sum().backward()
+    assert len(passes) == 2
+
+
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])
 def test_the_loss_keeps_no_more_logits_for_more_tokens(tiny_model, monkeypatch, architecture):
     policy, requests = policy_and_requests(tiny_model(architecture), "model.decoding=free model.pack_tokens=100000")

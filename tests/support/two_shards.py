@@ -10,9 +10,9 @@ from opsarena import ranks
 from opsarena.rollouts.rollout import collect
 from support.runs import algorithm_in, gradients_of, stirred_collector
 
-COMMON = f"model=gpt2 model.name={sys.argv[1]} model.dtype=float32 model.pack_tokens=1 algo.kl_penalty=0.1"
-COMMON += " algo.envs=2 algo.epochs=1 algo.minibatches=1 algo.kl_reference=base"
-WRITING = "algo=grpo algo.group_size=2 algo.rollout_steps=2 model.decoding=free model.max_new_tokens=3"
+COMMON = f"model=gpt2 model.name={sys.argv[1]} model.dtype=float32 algo.kl_penalty=0.1"
+COMMON += " algo.envs=2 algo.epochs=1 algo.minibatches=1 algo.kl_reference=base algo.rollout_steps=2"
+WRITING = "algo=grpo algo.group_size=2 algo.horizon=1 model.decoding=free model.max_new_tokens=3"
 CASES = [
     "env=sensors env.task=easy model.share_parameters=false",  # with value heads, and an agent absent from a rank
     f"{WRITING} model.checkpointing=true",
@@ -25,7 +25,9 @@ def prepared(words):
     collector.restart()
     algorithm = algorithm_in(config, collector)
     batch = algorithm.compute_advantages(algorithm.collect() if config.algo.name == "grpo" else collect(collector, 2))
-    return algorithm, batch, gradients_of(algorithm, batch)
+    whole = gradients_of(algorithm, batch)
+    collector.policy.pack_tokens = 1  # so that the ranks make unequal numbers of passes
+    return algorithm, batch, whole
 
 
 def rank_main(rank):
@@ -37,6 +39,7 @@ def rank_main(rank):
         for split in (2, 0):  # and then with no rows at all on one
             gradients = gradients_of(algorithm, batch.take(slice(split) if rank else slice(split, None)))
             torch.testing.assert_close(list(map(ranks.whole, gradients)), whole, atol=1e-5, rtol=1e-4)
+        algorithm.policy.pack_tokens = 1000
         algorithm.collect()  # after which the weights are sharded again
         weights = list(algorithm.policy.tuning.parameters())
         assert 0.49 < sum(each.to_local().numel() for each in weights) / sum(each.numel() for each in weights) < 0.51

@@ -81,7 +81,7 @@ class LanguagePolicy(Policy[Samples]):
     def train(self, mode: bool = True) -> Self:
         """In training mode some routers draw their experts at random. Only activation checkpointing needs it."""
         for module in self.modules():
-            module.training = bool(getattr(module, "activation_checkpointing", False))
+            module.training = bool(getattr(module, "gradient_checkpointing", False))
         return self
 
     def adapter_of(self, agent: int) -> int:

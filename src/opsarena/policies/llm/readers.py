@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -155,19 +154,9 @@ class SequenceReader(Reader):
 
     def _cached_pass(self, tokens: Tensor, mask: Tensor, cache: Any) -> Any:
         body, positions = self.activate().base_model, (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        for module in self._recomputing:  # or they would drop the cache
-            module.training = False
-        try:
-            return body(
-                input_ids=tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True
-            )
-        finally:
-            for module in self._recomputing:
-                module.training = True
-
-    @cached_property
-    def _recomputing(self) -> list[nn.Module]:
-        return [module for module in self.model.modules() if module.training]
+        return body(
+            input_ids=tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True
+        )
 
     def _padded(self, sequences: Sequence[Tokens], side: str) -> tuple[Tensor, Tensor]:
         """The tokens, and the attention mask."""
