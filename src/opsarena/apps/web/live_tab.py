@@ -28,7 +28,7 @@ class LiveTab:
         )
         with gr.Row():
             router = gr.Dropdown([HEURISTIC], label="Router", **WIDE)
-            task = offer.task_choices()
+            task = offer.task_choices("Difficulty: how many specialists it needs")
         ask = gr.Button("Ask live specialists", variant="primary")
         tab.select(self.routers, None, router, show_progress="hidden")
         watch(ask.click(self.ask, [text, router, task]))

@@ -56,6 +56,6 @@ class Offer:
     def suits(self, run: Run) -> bool:
         return all(getattr(run.env, key, None) == getattr(self.settings, key, None) for key in NAMING_KEYS)
 
-    def task_choices(self) -> gr.Dropdown:
+    def task_choices(self, label: str = "Task") -> gr.Dropdown:
         tasks = self.tasks
-        return gr.Dropdown(tasks, value=tasks[0] if tasks else None, label="Task", visible=bool(tasks), min_width=220)
+        return gr.Dropdown(tasks, value=tasks[0] if tasks else None, label=label, visible=bool(tasks), min_width=220)
