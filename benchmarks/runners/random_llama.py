@@ -25,6 +25,7 @@ CHAT = "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }
 def write_model(folder, dimensions, four_bit=False):
     """Weights of one shape share their values, which saves minutes and changes no size."""
     config = LlamaConfig(**dimensions, max_position_embeddings=8192, dtype="bfloat16", bos_token_id=0, eos_token_id=1)
+    config.architectures = ["LlamaForCausalLM"]
     with torch.device("meta"):
         shapes = {name: weight.shape for name, weight in AutoModelForCausalLM.from_config(config).state_dict().items()}
     made, files = {}, {}
