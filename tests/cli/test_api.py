@@ -52,5 +52,12 @@ def test_a_mistake_is_raised_and_does_not_exit():
 
 def test_every_public_name_and_every_translation_exists():
     assert all(getattr(opsarena, name) for name in opsarena.__all__)
-    configs = [composed(words.split()) for words in ("", "algo=grpo env=prompts env.data=a env.rewards=[b]")]
-    assert set(TRANSLATIONS) - {key for config in configs for key, _ in flatten(config)} == {"resume", "logger"}
+    configs = [
+        composed(words.split())
+        for words in ("", "algo=grpo env=prompts env.data=a env.rewards=[b] sampler=vllm sampler.url=c")
+    ]
+    assert set(TRANSLATIONS) - {key for config in configs for key, _ in flatten(config)} == {
+        "resume",
+        "logger",
+        "sampler",
+    }

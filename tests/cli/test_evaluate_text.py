@@ -110,7 +110,10 @@ def test_a_run_is_tested_and_reported_and_meets_an_endpoint_on_other_prompts(tin
     assert (other["env"], mean(other, "score", "big")) == ("others", 1)
     ours = [json.loads(row["messages"])[:-1] for row in rows_of("evaluation", policy="trained")]
     assert sorted(ours, key=str) == sorted((request["messages"] for request in requests), key=str)
-    assert "on sums, tested on others" in Page(Path("evaluation/report.html").read_text()).text
+    assert (
+        "Test on others: run (trained by grpo with llama on sums)"
+        in Page(Path("evaluation/report.html").read_text()).text
+    )
 
 
 def test_on_arrays_an_endpoint_plays_through_the_text_view():

@@ -17,6 +17,8 @@ NEEDED = {
     **{f"env={name}": "env._target_=my.Env" for name in ("simulator", "text")},
     "env=openenv": "env.url=http://127.0.0.1",
     "sampler=vllm": "algo=grpo sampler.url=http://127.0.0.1",
+    "trainer=fsdp": "algo=grpo",
+    "trainer=fsdp_cpu": "algo=grpo",
     "env=prompts": "env.data=any env.rewards=[any]",
 }
 

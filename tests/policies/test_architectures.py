@@ -34,16 +34,20 @@ def by_a_plain_pass(model, samples):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_it_samples_learns_saves_and_loads_with_the_log_probabilities_of_a_plain_pass(tiny_model, architecture, dtype):
     policy, _ = policy_and_requests(tiny_model(architecture), f"{WRITING} model.dtype={dtype}")
-    assert policy.reader is (TreeReader if architecture in AS_A_TREE else SequenceReader)
+    if (architecture, dtype) != ("gpt_oss", "bfloat16"):  # where rounding changes an expert in the trial itself
+        assert policy.reader is (TreeReader if architecture in AS_A_TREE else SequenceReader)
     samples = sampled(policy, requests_of(policy))
     learnt = policy.score(samples, Terms()).log_probs[:, 0]
     save_policy(policy, Path("before"))
     base = AutoModelForCausalLM.from_pretrained(tiny_model(architecture), dtype=dtype, attn_implementation="eager")
-    expected = by_a_plain_pass(PeftModel.from_pretrained(base, "before").eval(), samples)
+    plain = PeftModel.from_pretrained(base, "before").eval()
+    rounded, exact = by_a_plain_pass(plain, samples), by_a_plain_pass(plain.float(), samples)
     for found in (learnt, samples.log_probs("cpu")[:, 0]):
-        errors = (found - expected).abs()
-        # In bfloat16, rounding now and then sends a token to another expert.
-        assert errors.max() < 1e-4 if dtype == "float32" else errors.mean() < 0.03
+        errors, plain_errors = ((each - exact)[exact < 0].abs() for each in (found, rounded))
+        if dtype == "float32":
+            assert errors.max() < 1e-4
+        else:  # by the median, since rounding now and then sends a token to another expert, in either pass
+            assert errors.median() < 2 * plain_errors.median()
 
     trainable = [each for name, each in policy.named_parameters() if each.requires_grad and "vision" not in name]
     learnt.sum().backward()

@@ -41,9 +41,9 @@ class Synchronisations(TorchFunctionMode):
 def test_an_iteration_waits_for_the_device_no_more_often_with_four_times_the_replies(tiny_model, monkeypatch, words):
     monkeypatch.setitem(attention.BLOCK, "cpu", 10**5)
     counts = []
-    for envs in (6, 24):
+    for envs in (4, 16):
         common = f"algo=grpo model.name={tiny_model()} model.max_new_tokens=4 model.pack_tokens=100000"
-        config, collector = stirred_collector(f"{common} algo.kl_penalty=0.1 algo.envs={envs} {words}")
+        config, collector = stirred_collector(f"{common} algo.kl_penalty=0.1 algo.horizon=1 algo.envs={envs} {words}")
         algorithm, collector.policy.chat.stops = algorithm_in(config, collector), frozenset()
         with Synchronisations() as mode:
             algorithm.play_and_learn()

@@ -12,7 +12,7 @@ from opsarena.rollouts.rollout import collect
 from support.runs import algorithm_in, gradients_of, stirred_collector
 
 TEAM = "env=sensors env.task=easy model.share_parameters=false algo.envs=2 algo.epochs=1 algo.minibatches=1"
-LANGUAGE = f"model=gpt2 model.name={sys.argv[1]} model.dtype=float32 model.pack_tokens=1"
+LANGUAGE = f"model=gpt2 model.name={sys.argv[1]} model.dtype=float32"
 LANGUAGE += " algo.kl_penalty=0.1 algo.kl_reference=base"
 WRITING = "model.decoding=free model.max_new_tokens=3 algo.average=token"
 
@@ -22,11 +22,13 @@ def prepared(words):
     collector.restart()
     algorithm = algorithm_in(config, collector)
     batch = algorithm.compute_advantages(algorithm.collect() if config.algo.name == "grpo" else collect(collector, 2))
-    return algorithm, batch, gradients_of(algorithm, batch)
+    whole = gradients_of(algorithm, batch)
+    collector.policy.pack_tokens = 1  # so that the ranks make unequal numbers of passes
+    return algorithm, batch, whole
 
 
 def rank_main(rank):
-    grpo = f"algo=grpo {LANGUAGE} algo.group_size=2 algo.rollout_steps=2"
+    grpo = f"algo=grpo {LANGUAGE} algo.group_size=2 algo.rollout_steps=2 algo.horizon=1"
     cases = list(map(prepared, [LANGUAGE, grpo, f"{grpo} {WRITING}", ""]))
     distributed.init_process_group("gloo", Path("rendezvous").absolute().as_uri(), rank=rank, world_size=2)
     for algorithm, batch, whole in cases:

@@ -68,8 +68,9 @@ def test_a_run_in_mlflow_from_start_to_resume_to_evaluation(monkeypatch):
     assert same_weights(Path(latest, "data/policy"), "run/policy")
     assert client.get_run(run_id).data.tags["resumed_with.total_steps"] == "2560"
 
-    faulty = f"{toy('Faulty')} env.kwargs.fault=reward logger=mlflow eval.episodes=0"
-    refusal(lambda words: train(words, "bad"), faulty)
+    faulty = f"{toy('Faulty')} env.kwargs.fault=exception logger=mlflow eval.episodes=0"
+    with pytest.raises(KeyError, match="the gauge"):
+        train(faulty, "bad")
     assert client.get_run(run_id_of("bad")).info.status == "FAILED"
 
 
