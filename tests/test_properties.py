@@ -101,7 +101,7 @@ def runs_or_is_refused(words, key, value):
         assert Path("run/policy").is_dir()
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(10, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [2, pytest.param(10, marks=[pytest.mark.slow, pytest.mark.thorough])])
 @pytest.mark.parametrize("words", RUNS)
 def test_any_value_for_any_numeric_key_runs_or_is_refused(words, count, tiny_model):
     write_prompts()

@@ -240,6 +240,7 @@ def test_a_run_is_stopped_and_resumed_and_then_plays(page):
     expect(page.locator("#game .step")).to_contain_text(re.compile(f"played by run {folder.name}.*probability", re.S))
 
 
+@pytest.mark.thorough
 def test_several_seeds_make_a_sweep_whose_jobs_open_and_can_be_tested_again(page):
     open_tab(page, "Train")
     choose(page, "Train on", "civic")

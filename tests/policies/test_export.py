@@ -80,10 +80,15 @@ def require_same_episode(function, env, memory_size=0, choices=0):
     [
         ("model=lstm", cloud, 128),
         ("env=civic", lambda: gymnasium.make("opsarena/Civic-v1", task="stabilize_economy"), 0),
-        pytest.param("model=set", cloud, 0, marks=pytest.mark.slow),
-        pytest.param("algo=sb3_recurrent", cloud, 128, marks=pytest.mark.slow),
-        pytest.param("model._target_=examples.gru.Gru", cloud, 64, marks=pytest.mark.slow),
-        pytest.param("env=gym env.id=Pendulum-v1", lambda: gymnasium.make("Pendulum-v1"), 0, marks=pytest.mark.slow),
+        pytest.param("model=set", cloud, 0, marks=[pytest.mark.slow, pytest.mark.thorough]),
+        pytest.param("algo=sb3_recurrent", cloud, 128, marks=[pytest.mark.slow, pytest.mark.thorough]),
+        pytest.param("model._target_=examples.gru.Gru", cloud, 64, marks=[pytest.mark.slow, pytest.mark.thorough]),
+        pytest.param(
+            "env=gym env.id=Pendulum-v1",
+            lambda: gymnasium.make("Pendulum-v1"),
+            0,
+            marks=[pytest.mark.slow, pytest.mark.thorough],
+        ),
     ],
 )
 def test_onnxruntime_plays_a_whole_episode_alike(words, make, memory, monkeypatch):
@@ -99,6 +104,7 @@ def test_nested_spaces_have_a_tensor_for_each_part():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_one_agent_of_a_team_is_exported():
     train(f"env=sensors {BRIEF}")
     env, policy = parallel_env(), load_policy("run")

@@ -172,6 +172,7 @@ def test_return_and_score_rank_the_baselines_alike(name, task):
 
 @pytest.mark.parametrize(("name", "task"), [*TASKS[1::3], *TASKS[2::3]])
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_looking_ahead_beats_the_heuristic_and_a_greedy_choice(name, task):
     """A small sample, to be quick: `benchmarks/baselines.py` gives the intervals over 200 episodes."""
     env = simulator_class(name)(task, size=PLANNER_EPISODES)

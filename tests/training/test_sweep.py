@@ -45,6 +45,7 @@ def test_a_failed_job_is_marked_and_only_it_is_run_again(capsys, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_eight_jobs_started_together_on_a_fresh_store_all_appear():
     launcher = "hydra/launcher=joblib hydra.launcher.n_jobs=8"
     finish(start(f"-m {launcher} seed=range(8) {toy('Match')} {SMALL} eval.episodes=0 run_dir=sweep"))
@@ -52,12 +53,14 @@ def test_eight_jobs_started_together_on_a_fresh_store_all_appear():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_submitit_runs_a_sweep_on_two_ranks():
     finish(start(f"-m hydra/launcher=submitit_local seed=3 trainer=ddp_cpu {SMALL} {QUIET} run_dir=sweep"))
     assert result_of("sweep/0")["env_steps"] == 32
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_optuna_maximises_the_validation_score_and_can_be_run_again():
     search = "hydra/sweeper=optuna hydra.sweeper.n_trials=4 seed=range(100)"
     words = f"-m {search} {toy('Match')} {SMALL} eval.validation_episodes=40"
