@@ -21,6 +21,7 @@ from opsarena.policies.base import Terms
 from opsarena.policies.llm.samples import Samples
 from opsarena.policies.llm.speaker import Speaker
 from opsarena.rollouts.collector import collector_for
+from opsarena.rollouts.rollout import collect
 from opsarena.training.assembly import initial_policy, new_algorithm, training_env
 from opsarena.training.config import parse_config
 
@@ -158,6 +159,17 @@ def gradients_of(algorithm, batch):
     algorithm.policy.zero_grad()
     algorithm.learn(batch)
     return [parameter.grad for parameter in algorithm.trainable]
+
+
+def batch_to_split(words):
+    """An algorithm, a batch, and one process's gradients on the whole of it."""
+    config, collector = stirred_collector(words)
+    collector.restart()
+    algorithm = algorithm_in(config, collector)
+    batch = algorithm.compute_advantages(algorithm.collect() if config.algo.name == "grpo" else collect(collector, 2))
+    whole = gradients_of(algorithm, batch)
+    collector.policy.pack_tokens = 1  # so that the ranks make unequal numbers of passes
+    return algorithm, batch, whole
 
 
 def policy_and_requests(folder, words=""):

@@ -8,8 +8,7 @@ import torch.distributed as distributed
 
 from opsarena import ranks
 from opsarena.policies.moments import Moments
-from opsarena.rollouts.rollout import collect
-from support.runs import algorithm_in, gradients_of, stirred_collector
+from support.runs import batch_to_split, gradients_of
 
 TEAM = "env=sensors env.task=easy model.share_parameters=false algo.envs=2 algo.epochs=1 algo.minibatches=1"
 LANGUAGE = f"model=gpt2 model.name={sys.argv[1]} model.dtype=float32"
@@ -17,19 +16,9 @@ LANGUAGE += " algo.kl_penalty=0.1 algo.kl_reference=base"
 WRITING = "model.decoding=free model.max_new_tokens=3 algo.average=token"
 
 
-def prepared(words):
-    config, collector = stirred_collector(f"{TEAM} {words}")
-    collector.restart()
-    algorithm = algorithm_in(config, collector)
-    batch = algorithm.compute_advantages(algorithm.collect() if config.algo.name == "grpo" else collect(collector, 2))
-    whole = gradients_of(algorithm, batch)
-    collector.policy.pack_tokens = 1  # so that the ranks make unequal numbers of passes
-    return algorithm, batch, whole
-
-
 def rank_main(rank):
     grpo = f"algo=grpo {LANGUAGE} algo.group_size=2 algo.rollout_steps=2 algo.horizon=1"
-    cases = list(map(prepared, [LANGUAGE, grpo, f"{grpo} {WRITING}", ""]))
+    cases = [batch_to_split(f"{TEAM} {words}") for words in [LANGUAGE, grpo, f"{grpo} {WRITING}", ""]]
     distributed.init_process_group("gloo", Path("rendezvous").absolute().as_uri(), rank=rank, world_size=2)
     for algorithm, batch, whole in cases:
         share = batch.take(slice(2) if rank else slice(2, None))  # the first two rows lack some of the four agents

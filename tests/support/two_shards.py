@@ -7,8 +7,7 @@ import torch
 import torch.distributed as distributed
 
 from opsarena import ranks
-from opsarena.rollouts.rollout import collect
-from support.runs import algorithm_in, gradients_of, stirred_collector
+from support.runs import batch_to_split, gradients_of
 
 COMMON = f"model=gpt2 model.name={sys.argv[1]} model.dtype=float32 algo.kl_penalty=0.1"
 COMMON += " algo.envs=2 algo.epochs=1 algo.minibatches=1 algo.kl_reference=base algo.rollout_steps=2"
@@ -20,18 +19,8 @@ CASES = [
 ]
 
 
-def prepared(words):
-    config, collector = stirred_collector(f"{COMMON} {words}")
-    collector.restart()
-    algorithm = algorithm_in(config, collector)
-    batch = algorithm.compute_advantages(algorithm.collect() if config.algo.name == "grpo" else collect(collector, 2))
-    whole = gradients_of(algorithm, batch)
-    collector.policy.pack_tokens = 1  # so that the ranks make unequal numbers of passes
-    return algorithm, batch, whole
-
-
 def rank_main(rank):
-    cases = list(map(prepared, CASES))
+    cases = [batch_to_split(f"{COMMON} {words}") for words in CASES]
     distributed.init_process_group("gloo", Path("rendezvous").absolute().as_uri(), rank=rank, world_size=2)
     for algorithm, batch, whole in cases:
         algorithm.policy.shard(torch.device("cpu"), half=False)
