@@ -58,6 +58,7 @@ class VllmClient:
         self._loaded: set[tuple[str, str]] = set()  # a URL, and an adapter's name
         self._locks = {url: threading.Lock() for url in self.urls}
         self._failed: defaultdict[str, float] = defaultdict(float)  # when each last did, if it has not answered since
+        self._causes: dict[str, str] = {}  # and why
         self._closed = threading.Event()
         for url in self.urls:
             try:
@@ -80,6 +81,7 @@ class VllmClient:
                 self._loaded.discard((url, adapter.name))  # it may come back as another server
                 if not self._failed[url]:
                     log.warning("The vLLM server at %s failed (%s). Trying again.", url, error)
+                self._causes[url] = str(error)
                 self._failed[url], deadline = time.time(), deadline or time.monotonic() + self.settings.retry_seconds
                 if (left := deadline - time.monotonic()) <= 0 or self._closed.wait(
                     min(2**attempt / 10, LONGEST_PAUSE, left)
@@ -112,7 +114,7 @@ class VllmClient:
             if (url, adapter.name) in self._loaded:
                 return
             if self._failed[url] > failed:  # while this thread waited; each would sit out a time-out in turn
-                raise Unavailable("no answer")
+                raise Unavailable(self._causes[url])
             body = {"lora_name": adapter.name, "lora_path": str(adapter.folder)}
             response = self._send("POST", url, "load_lora_adapter", json=body, final=(500,))
             if not response.is_success and "already been loaded" not in response.text:  # by another rank
