@@ -75,6 +75,9 @@ class RunFolder:
         """The policy that `eval.checkpoint` names."""
         return self.final if checkpoint == "final" else self.path / checkpoint
 
+    def stage(self, name: str) -> Self:
+        return type(self)(self.path / "stages" / name)
+
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"

@@ -76,6 +76,10 @@ class Observation(NamedTuple):
     def texts_of(self, env: int, agent: int) -> tuple[str, ...]:
         return () if self.texts is None else self.texts[env, agent]
 
+    def take(self, envs: Ints) -> "Observation":
+        texts = None if self.texts is None else self.texts[envs]
+        return Observation(self.features[envs], self.mask[envs], self.active[envs], texts)
+
 
 class Step(NamedTuple):
     reward_parts: Floats  # [envs, agents, parts]

@@ -16,8 +16,8 @@ from opsarena.files import read_text
 from opsarena.policies.llm.samples import Completion, Request, Sample, Samples
 from opsarena.policies.players import as_player
 from opsarena.policies.store import policy_folder, read_policy, require_fit
-from opsarena.rollouts.branches import continuations
 from opsarena.rollouts.collector import RolloutCollector, collector_for
+from opsarena.rollouts.forks import continuations
 
 if TYPE_CHECKING:
     from opsarena.policies.llm.policy import LanguagePolicy

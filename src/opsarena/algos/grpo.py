@@ -3,17 +3,22 @@
 DAPO, Dr. GRPO, GSPO and RLOO are settings of it: how a reply's tokens are averaged, the ratio and the baseline.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
 from opsarena import ranks
 from opsarena.algos.advantages import centred
 from opsarena.algos.algorithm import Algorithm
+from opsarena.algos.learner import Setup
 from opsarena.algos.settings import GRPOSettings
+from opsarena.envs.batch import BatchEnv
+from opsarena.errors import UsageError
 from opsarena.policies.base import Decisions
 from opsarena.policies.llm.samples import Samples
-from opsarena.rollouts.branches import Branching, branch_groups
+from opsarena.rollouts.branches import branch_groups
+from opsarena.rollouts.experts import Expert, NetworkExpert, RuleExpert
+from opsarena.rollouts.forks import Branching, continuations
 from opsarena.rollouts.groups import Groups, episode_groups
 
 TIED = 1e-6  # a group whose returns spread less than this teaches nothing
@@ -31,6 +36,26 @@ class Batch(NamedTuple):
 
 
 class GRPO(Algorithm[GRPOSettings]):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.expert = self._expert()
+
+    def _expert(self) -> Expert | None:
+        settings, env = self.settings, cast(BatchEnv, self.env)
+        if not settings.run:
+            return RuleExpert(env, continuations(env)[settings.continuation]) if settings.stride > 1 else None
+        expert = NetworkExpert.load(env, settings.run, "algo.continuation")
+        if settings.bootstrap and expert.value_scale is None:
+            raise UsageError(
+                f"algo.bootstrap needs a critic and the scale of its rewards, and {settings.run} did not save those. "
+                "Train it again with algo=ppo."
+            )
+        return expert
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self.collector.expert = self.expert
+
     def play_and_learn(self) -> Decisions:
         groups = self.played(self.collect)
         self.learn(self.compute_advantages(groups))
@@ -43,7 +68,9 @@ class GRPO(Algorithm[GRPOSettings]):
             return episode_groups(self.collector, size, settings.gamma if settings.credit == "turn" else None)
         one_update = settings.epochs == settings.minibatches == 1 and not self.remote
         branching = settings.rollout_steps, size, settings.horizon, settings.continuation, settings.gamma, one_update
-        return branch_groups(self.collector, Branching(*branching))
+        return branch_groups(
+            self.collector, Branching(*branching, settings.futures, settings.bootstrap, settings.stride)
+        )
 
     def compute_advantages(self, groups: Groups) -> Batch:
         advantages, log_probs = self.advantages(groups).flatten()[groups.members][..., None], groups.log_probs

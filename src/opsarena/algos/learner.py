@@ -65,6 +65,10 @@ class Learner(LightningModule, ABC, Generic[SettingsT]):
     def conclude(self) -> None:
         """Act on `progress.metrics`, which now describe the iteration's episodes."""
 
+    def notes(self) -> dict[str, Any]:
+        """What a saved policy is to know of its training."""
+        return self.progress.counters()
+
     def close(self) -> None:
         """Training is over, however it ended."""
 

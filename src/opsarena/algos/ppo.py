@@ -109,6 +109,10 @@ class PPO(Algorithm[PPOSettings]):
                 multiplier.update(cost, self.progress.cost_limits[name], self.settings)
             metrics[f"multipliers/{name}"] = multiplier.value
 
+    def notes(self) -> dict[str, Any]:
+        scaled = self.settings.normalise_rewards
+        return super().notes() | {"value_scale": float(self.scaler.scales()[0]) if scaled else 1.0}
+
     def rank_state(self) -> dict[str, Any]:
         multipliers = {name: asdict(multiplier) for name, multiplier in self.multipliers.items()}
         return {**super().rank_state(), "scaler": self.scaler.snapshot(), "multipliers": multipliers}

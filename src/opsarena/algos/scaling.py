@@ -30,9 +30,11 @@ class ReturnScaler(nn.Module):
             sums[step] = self.gamma * self.running + rewards[step]
             self.running = sums[step] * ~done[step, :, None]
         self.moments.update(torch.from_numpy(sums).flatten(0, 1).to(self.moments.mean.device), ranks.total)
-        # Returns that never vary would otherwise be blown up without limit.
-        floor = 0.01 * self.moments.mean.abs()
-        return rewards / torch.maximum(self.moments.std, floor).cpu().numpy()
+        return rewards / self.scales()
+
+    def scales(self) -> Floats:
+        """They have a floor, since returns that never vary would be blown up without limit."""
+        return torch.maximum(self.moments.std, 0.01 * self.moments.mean.abs()).cpu().numpy()
 
     def snapshot(self) -> dict[str, Any]:
         return {

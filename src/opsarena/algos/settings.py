@@ -10,6 +10,10 @@ from opsarena.parts import Named, Part
 from opsarena.settings import LARGEST_SIZE, Count, Factor, NonNegative, Positive, Share, Size, one_of, settings, up_to
 
 Schedule = Annotated[str, one_of("constant", "linear", "cosine")]  # the last two end at zero
+Stride = Annotated[Count, up_to(1000)]
+
+CONTINUATIONS = ("noop", "random", "heuristic", "policy")
+MOST_FUTURES = 4096
 
 
 def _not_too_cold(temperature: float) -> float:
@@ -24,6 +28,7 @@ class AlgoSettings(Part):
         **dict.fromkeys(("ppo", "ppo_lag", "reinforce"), "opsarena.algos.ppo.PPO"),
         "grpo": "opsarena.algos.grpo.GRPO",
         "sft": "opsarena.algos.sft.SFT",
+        "distil": "opsarena.algos.distil.Distil",
         **dict.fromkeys(("sb3_maskable", "sb3_recurrent"), "opsarena.algos.sb3.SB3"),
     }
 
@@ -63,6 +68,10 @@ class AlgoSettings(Part):
 
     def heuristic_uses(self) -> list[str]:
         return []
+
+    def sources(self) -> dict[str, str]:
+        """The saved policies, models and files that it learns from, by their keys."""
+        return {}
 
 
 @settings
@@ -151,7 +160,10 @@ class GRPOSettings(RLSettings):
     groups: Annotated[str, one_of("branch", "episode")] = "branch"
     group_size: Annotated[int | str, AfterValidator(_group_size)] = 8
     horizon: Count = 4  # the steps over which a branch is scored, its own action included
-    continuation: Annotated[str, one_of("noop", "random", "heuristic", "policy")] = "policy"
+    continuation: str = "policy"  # who plays the rest of those: one of CONTINUATIONS, or a network's run
+    bootstrap: bool = False  # that network's critic scores what lies past the horizon
+    futures: Annotated[Count, up_to(MOST_FUTURES)] = 1  # over which a branch's return is averaged, on a simulator
+    stride: Stride = 1  # the policy is asked at every so many steps, and the continuation plays those between
     scale: Annotated[str, one_of("batch", "group", "none")] = "batch"
     baseline: Annotated[str, one_of("mean", "leave_one_out")] = "mean"
     credit: Annotated[str, one_of("episode", "turn")] = "episode"  # for episode groups: the return, or what follows
@@ -161,6 +173,19 @@ class GRPOSettings(RLSettings):
     average: Annotated[str, one_of("sequence", "token", "constant")] = "sequence"
     skip_cut_off: bool = False  # replies that ran out of tokens count in their groups, but not in the loss
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.groups != "branch" and (self.run or self.futures > 1 or self.stride > 1):
+            raise ValueError("algo.futures, algo.stride and a run as algo.continuation need algo.groups=branch")
+        if self.bootstrap and not self.run:
+            raise ValueError("algo.bootstrap needs a critic. Set algo.continuation to a network's run")
+        if self.stride > 1 and self.continuation == "policy":
+            raise ValueError("algo.stride needs another algo.continuation than policy, to play the steps between")
+
+    @property
+    def run(self) -> str | None:
+        return None if self.continuation in CONTINUATIONS else self.continuation
+
     @property
     def batch_envs(self) -> int:
         return self.envs * (int(self.group_size) if self.groups == "episode" and self.group_size != "all" else 1)
@@ -168,11 +193,43 @@ class GRPOSettings(RLSettings):
     def heuristic_uses(self) -> list[str]:
         return ["continuation"] * ((self.groups, self.continuation) == ("branch", "heuristic"))
 
+    def sources(self) -> dict[str, str]:
+        return {"continuation": self.run} if self.run else {}
+
 
 @settings
-class SFTSettings(AlgoSettings):
+class TaughtSettings(AlgoSettings):
+    rules: ClassVar = ("heuristic",)
+
+    teacher: str = "heuristic"  # one of `rules`, a run, or module:function
+
+    @property
+    def function(self) -> str | None:
+        return self.teacher if re.fullmatch(r"[\w.]+:\w+", self.teacher) else None
+
+    @property
+    def run(self) -> str | None:
+        return None if self.teacher in self.rules or self.function else self.teacher
+
+    def heuristic_uses(self) -> list[str]:
+        return ["teacher"] * (self.teacher == "heuristic")
+
+    def sources(self) -> dict[str, str]:
+        return {} if self.teacher in self.rules or self.function else {"teacher": self.teacher}
+
+    def outside_code(self) -> Named:
+        yield from super().outside_code()
+        if self.function:
+            yield ("teacher",), self.teacher
+
+
+@settings
+class SFTSettings(TaughtSettings):
+    """Its teacher may also be a JSONL file of chats."""
+
+    rules: ClassVar = ("heuristic", "answers")
+
     name: Annotated[str, one_of("sft")] = "sft"
-    teacher: str = "heuristic"  # or answers, a run, module:function, or a JSONL file of chats
     examples: Size = 2000  # that a teacher who plays is to give
     noise: Share = 0.1  # the share of its moves that are played at random, so that it shows how to recover
     batch_size: Count = 8
@@ -182,20 +239,32 @@ class SFTSettings(AlgoSettings):
         return self.teacher if self.teacher.lower().endswith(".jsonl") else None
 
     @property
-    def function(self) -> str | None:
-        return self.teacher if re.fullmatch(r"[\w.]+:\w+", self.teacher) else None
-
-    @property
     def run(self) -> str | None:
-        return None if self.teacher in ("heuristic", "answers") or self.chat_file or self.function else self.teacher
+        return None if self.chat_file else super().run
+
+
+@settings
+class DistilSettings(TaughtSettings):
+    rules: ClassVar = ("heuristic", "planner")
+
+    name: Annotated[str, one_of("distil")] = "distil"
+    teacher_model: str | None = None  # a language model as it was published, in place of `teacher`
+    rollout_steps: Size = 1
+    minibatches: Size = 1
+    student_share: Share = 1.0  # of the rollouts, that the student plays; the teacher plays the rest
+    stride: Stride = 1  # the student is taught at every so many steps, and the teacher plays those between
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.teacher_model and self.teacher != "heuristic":
+            raise ValueError("give algo.teacher or algo.teacher_model, and not both")
 
     def heuristic_uses(self) -> list[str]:
-        return ["teacher"] * (self.teacher == "heuristic")
+        uses = {"heuristic": ["teacher"], "planner": ["planner's continuation"]}
+        return [] if self.teacher_model else uses.get(self.teacher, [])
 
-    def outside_code(self) -> Named:
-        yield from super().outside_code()
-        if self.function:
-            yield ("teacher",), self.teacher
+    def sources(self) -> dict[str, str]:
+        return {"teacher_model": self.teacher_model} if self.teacher_model else super().sources()
 
 
 ALGORITHMS: dict[str, type[AlgoSettings]] = {
@@ -204,6 +273,7 @@ ALGORITHMS: dict[str, type[AlgoSettings]] = {
     "grpo": GRPOSettings,
     "reinforce": ReinforceSettings,
     "sft": SFTSettings,
+    "distil": DistilSettings,
     "sb3_maskable": SB3Settings,
     "sb3_recurrent": SB3Settings,
 }

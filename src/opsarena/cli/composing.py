@@ -21,6 +21,7 @@ from opsarena.cli.words import for_hydra
 from opsarena.errors import UsageError, unknown
 from opsarena.keys import unknown_key
 from opsarena.parts import Part, keys_of, located
+from opsarena.training.config import STAGE_KEYS
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries `conf` inside the package; a checkout has it at the top.
@@ -39,7 +40,7 @@ CHOICES_BY_BASE = {
         "AECEnv": "pettingzoo",
     },
     "model": {"Network": "mlp", "LanguagePolicy": "smollm2_135m"},
-    "algo": {"GRPO": "grpo", "SFT": "sft"},
+    "algo": {"GRPO": "grpo", "SFT": "sft", "Distil": "distil"},
 }
 
 
@@ -107,6 +108,22 @@ def composed(arguments: Sequence[str]) -> dict[str, Any]:
     with our_hydra():
         data = resolved(compose("train", [*tuning_for(words), *words]))
     return {key: value for key, value in data.items() if value or key != "trust_code"}
+
+
+def composed_stage(name: str, words: Any, run: dict[str, Any]) -> dict[str, Any]:
+    """What a stage's words set, with defaults that suit the `run`'s environment, and its model if they name none."""
+    if not (isinstance(words, list) and all(isinstance(word, str) and "=" in word for word in words)):
+        raise UsageError(f"stages.{name} must be a list of KEY=VALUE, such as [algo=ppo, total_steps=1000000].")
+    sections = {word.lstrip("+").partition("=")[0].partition(".")[0] for word in words}
+    if others := sorted(sections - set(STAGE_KEYS)):
+        raise UsageError(f"stages.{name} cannot set {others[0]}. A stage sets only {', '.join(STAGE_KEYS)}.")
+    shared = {key: run[key] for key in ("env", "model", "trainer") if key not in sections}
+    words = for_hydra(with_groups(words))
+    with our_hydra():
+        own = compose("train", words, return_hydra_config=True)
+        seen = OmegaConf.create({key: own[key] for key in ("algo", "model", "hydra")} | shared)
+        data = resolved(compose("train", [*tuning_overrides(seen, Path(CONF)), *words]))
+    return {key: data[key] for key in STAGE_KEYS if key not in shared}
 
 
 @contextmanager

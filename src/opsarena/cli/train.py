@@ -83,7 +83,8 @@ def requested(words: Sequence[str]) -> tuple[RunConfig, bool, RunFolder | None]:
 
 def _parsed(data: dict[str, Any]) -> tuple[RunConfig, bool]:
     trust = take_trust(data)
-    return parse_config(data), trust
+    stages = {name: composing.composed_stage(name, words, data) for name, words in data["stages"].items() if words}
+    return parse_config(data | {"stages": stages}), trust
 
 
 def train(config: RunConfig, trust: bool, folder: RunFolder | None = None) -> RunFolder:

@@ -10,6 +10,8 @@ from opsarena.envs.compiled import compiled
 from opsarena.envs.spaces import Spaces
 from opsarena.types import Bools, EnvSpec, Floats, Ints, Observation, Rule, Step
 
+FORKS_AT_ONCE = 2048  # few enough to stay in the processor's cache
+
 Player = Callable[["BatchEnv", np.random.Generator], Rule]
 """Anything that can be evaluated: given a batch about to be played, it returns the rule to play by."""
 
@@ -64,7 +66,7 @@ class BatchEnv(ABC):
     def step(self, actions: Floats) -> Step:
         """Play [envs, agents, action_size]. An illegal action is counted, and played as the no-op if any."""
         actions = np.array(actions, dtype=np.float32)
-        illegal = self._illegal(actions, self.observe())
+        illegal = self.illegal(actions, self.observe())
         if self.noop is not None and np.count_nonzero(illegal):
             actions[illegal] = self.noop
         if self.spec.low:
@@ -73,7 +75,7 @@ class BatchEnv(ABC):
         self._observation = None
         return self._step(actions, illegal)
 
-    def _illegal(self, actions: Floats, observation: Observation) -> Bools:
+    def illegal(self, actions: Floats, observation: Observation) -> Bools:
         assert actions.shape == (*observation.active.shape, self.spec.action_size)
         illegal = np.zeros(observation.active.shape, dtype=np.bool_)
         _find_illegal(actions, observation.mask, observation.active, np.array(self.spec.choices, int), illegal)

@@ -3,8 +3,9 @@
 Their methods import what they need, since checking a config should not wait for Numba or PyTorch.
 """
 
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
+from opsarena.errors import unknown
 from opsarena.parts import Part
 from opsarena.settings import settings
 
@@ -13,6 +14,17 @@ if TYPE_CHECKING:
     from opsarena.envs.spaces import Spaces
     from opsarena.envs.text.batch import AnyBatch
     from opsarena.types import Floats, Ints, TextView
+
+WORDS = "words"  # the text view that every environment of arrays has
+
+
+class Wording(NamedTuple):
+    """How a model is told of an environment that takes arrays. The fields are those of the `model` section."""
+
+    history: int = 0
+    free: bool = False
+    reasoning: bool = False
+    view: str = WORDS
 
 
 @settings
@@ -45,11 +57,16 @@ class EnvSettings(Part):
         return self.make(size)
 
     def make_arrays(self, size: int) -> "BatchEnv":
-        """For settings that are known not to take text, as are the next two."""
+        """For settings that are known not to take text, as are the next three."""
         raise NotImplementedError
 
-    def text_view(self, spaces: "Spaces") -> "TextView":
+    def text_views(self, spaces: "Spaces") -> "dict[str, TextView]":
         raise NotImplementedError
+
+    def text_view(self, spaces: "Spaces", name: str = WORDS) -> "TextView":
+        if name not in (views := self.text_views(spaces)):
+            raise unknown("view", name, views)
+        return views[name]
 
     def noop(self, spaces: "Spaces") -> "Floats | None":
         raise NotImplementedError

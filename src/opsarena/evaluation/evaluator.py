@@ -13,7 +13,7 @@ from opsarena import ranks
 from opsarena.endpoint import Failure
 from opsarena.envs.episode_stats import Episodes, join
 from opsarena.envs.seeds import TEST
-from opsarena.envs.settings import EnvSettings
+from opsarena.envs.settings import EnvSettings, Wording
 from opsarena.envs.text.batch import TextBatch
 from opsarena.envs.text.types import replying
 from opsarena.envs.text.view import worded
@@ -43,6 +43,9 @@ class Evaluator:
             episodes = min(episodes, self._held_out(self.env, stream) or episodes)
         elif settings.samples > 1:
             raise UsageError("eval.samples is for pass@k, which needs a text task. Leave it out.")
+        if not isinstance(self.env, TextBatch):
+            for view in filter(None, (endpoint.view for endpoint in settings.endpoints.values())):
+                env.text_view(self.env.spaces, view)  # so that a wrong name is refused before training
         self.seeds = env.held_out_seeds(stream, settings.seed, episodes)
         self.baselines = table_baselines(self.env, settings)
         self.opponent = self._opponent(settings.opponent)
@@ -90,7 +93,7 @@ class Evaluator:
     def test_endpoints(self, names: Iterable[str], model: Any) -> tuple[dict[str, Episodes], dict[str, str]]:
         """The episodes of those that answered throughout, and what went wrong with the others.
 
-        On arrays, an endpoint is told what `model` is told, if that is a language model.
+        On arrays, an endpoint is told what `model` is told, if that is a language model, in any view of its own.
         """
         played, failed = {}, {}
         for name in names:
@@ -127,9 +130,8 @@ class Evaluator:
         answer = partial(endpoint.answer, mode=mode)
         if isinstance(self.env, TextBatch):
             return lambda env, rng: replying(answer)
-        if isinstance(model, LanguageSettings):
-            return worded(answer, self.env_settings, model.history, model.decoding == "free", model.reasoning)
-        return worded(answer, self.env_settings)
+        wording = model.wording if isinstance(model, LanguageSettings) else Wording()
+        return worded(answer, self.env_settings, wording._replace(view=endpoint.settings.view or wording.view))
 
     def _opponent(self, name: str) -> AnyPlayer | None:
         if name == "self":

@@ -20,6 +20,7 @@ def _none_or_several(episodes: int) -> int:
 class EndpointBaseline(EndpointSettings):
     concurrency: Annotated[Size, up_to(256)] = 8  # requests in flight
     constrained: bool = True  # send each turn's constraint as `response_format`
+    view: str | None = None  # as `model.view`; None follows the run's model
 
     def __post_init__(self) -> None:
         if self.judge:

@@ -82,7 +82,7 @@ class Terms(NamedTuple):
     """What a loss needs, beside the log-probabilities and the values."""
 
     entropy: bool = False  # its gradient
-    kl: str | None = None  # from the reference: "exact" or "sampled"
+    kl: str | None = None  # from the reference, "exact" or "sampled"; or "teacher", for the teacher's from the policy
     tempered: bool = True  # the policy's temperature applies
 
 

@@ -1,6 +1,7 @@
 """Distributions over flat actions, which are [rows, samples, action_size]. All arithmetic is in float32."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -41,6 +42,15 @@ class Distribution:
     fields: list[Tensor]  # each field's log-probabilities, [rows, choices]
     mean: Tensor  # [rows, continuous]
     log_std: Tensor  # [rows, continuous]
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        fields = [torch.cat(each) for each in zip(*(part.fields for part in parts), strict=True)]
+        return cls(fields, torch.cat([part.mean for part in parts]), torch.cat([part.log_std for part in parts]))
+
+    def take(self, rows: Tensor, device: torch.device) -> Self:
+        mean, log_std, *fields = (each[rows].to(device) for each in (self.mean, self.log_std, *self.fields))
+        return type(self)(fields, mean, log_std)
 
     def choose(self, count: int, generator: torch.Generator | None) -> Tensor:
         """Samples, or without a generator the mode."""

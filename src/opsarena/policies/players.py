@@ -20,7 +20,7 @@ def translator_for(policy: Policy, spaces: Spaces, envs: int) -> Translator:
     """How a language model is told of an environment that takes arrays."""
     model = policy.spec.model
     assert isinstance(model, LanguageSettings)
-    return Translator(policy.spec.env, spaces, envs, model.history, model.decoding == "free", model.reasoning)
+    return Translator(policy.spec.env, spaces, envs, model.wording)
 
 
 def array_rule(policy: Policy, spaces: Spaces, envs: int, generator: torch.Generator | None) -> Actor | Worded:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, GetPydanticSchema
 
+from opsarena.envs.settings import WORDS, Wording
 from opsarena.parts import Named, Part, parsed
 from opsarena.settings import Count, Factor, Natural, Positive, Seconds, Size, Url, one_of, settings, up_to
 
@@ -53,7 +54,8 @@ class LanguageSettings(Part):
     checkpointing: bool | None = None  # recompute activations, to save memory
     pack_tokens: Tokens | None = None  # the most in one pass, unless one prompt needs more
     cache_tokens: Tokens | None = None  # the most whose keys and values the sampler holds
-    # These two are for environments that take arrays.
+    # These three are for environments that take arrays.
+    view: str = WORDS  # how the state is put into words; a simulator also has "terse" and "full"
     history: Natural = 0  # past turns in each prompt
     decoding: Annotated[str, one_of("constrained", "free")] = "constrained"
     # These four are for replies that are written, and not picked from a list.
@@ -68,6 +70,10 @@ class LanguageSettings(Part):
             raise ValueError("model.four_bit and model.share_parameters=false need adapters, so not model.lora=null")
         if self.top_p < 1 and not self.top_k:
             raise ValueError("model.top_p needs model.top_k too, such as 50, since the kept tokens are stored")
+
+    @property
+    def wording(self) -> Wording:
+        return Wording(self.history, self.decoding == "free", self.reasoning, self.view)
 
 
 @settings

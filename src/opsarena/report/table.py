@@ -68,6 +68,7 @@ def notes_on(result: Result) -> list[str]:
     """What a reader must know beside the table."""
     notes = list(result.get("notes", []))
     notes += [f"Training used the heuristic as its {use}." for use in result.get("heuristic_used_as", [])]
+    notes += [f"Training used {what}." for what in result.get("leant_on", [])]
     if "samples" in result:
         first = next(iter(result["policies"].values()))
         rule = "" if "solved" in first["metrics"] else f", and counts a {result['measure']} of 1 or more as solved"

@@ -3,35 +3,17 @@
 The episode then moves on with a sample that takes no notice of their returns.
 """
 
-from typing import Any, NamedTuple
-
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from opsarena.envs.baselines import baselines_of
-from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.policies.llm.samples import Sample, Samples
 from opsarena.policies.llm.speaker import Speaker
 from opsarena.policies.networks.batch import Moves, PolicyBatch
 from opsarena.rollouts.collector import NetworkCollector, RolloutCollector
+from opsarena.rollouts.experts import NetworkExpert
+from opsarena.rollouts.forks import Branching, branch_returns
 from opsarena.rollouts.groups import Groups
-from opsarena.types import Floats, Ints
-
-
-class Branching(NamedTuple):
-    steps: int  # the states to branch from, in each environment
-    size: int | None  # of a group; None tries every legal action
-    horizon: int  # the steps over which a branch is scored, its own action included
-    continuation: str  # who plays the rest of those: "policy", or a baseline
-    gamma: float
-    one_update: bool = False  # the policy will not change before the loss is taken
-
-
-def continuations(env: AnyBatch) -> dict[str, Any]:
-    """The baselines that can play a fork on."""
-    inner = env.unwrapped
-    return inner.baselines() if isinstance(inner, TextBatch) else baselines_of(inner)
 
 
 def branch_groups(collector: RolloutCollector, branching: Branching) -> Groups:
@@ -41,11 +23,17 @@ def branch_groups(collector: RolloutCollector, branching: Branching) -> Groups:
         return _of_replies(collector, branching, speaker)
 
 
+def _move_on(collector: RolloutCollector, branching: Branching) -> None:
+    collector.move_on(branching.stride)
+    if isinstance(collector.expert, NetworkExpert):
+        collector.advice()  # for its memory's sake
+
+
 @torch.no_grad()
 def _of_moves(collector: NetworkCollector, branching: Branching) -> Groups:
     steps, actor = [], collector.actor
     for _ in range(branching.steps):
-        collector.restart()
+        _move_on(collector, branching)
         observation = collector.env.observe()
         inputs, actions, output = actor.act(observation, branching.size or 1)
         played = actor.played(actions, observation.active)
@@ -55,9 +43,8 @@ def _of_moves(collector: NetworkCollector, branching: Branching) -> Groups:
             actions = torch.arange(inputs.mask.shape[1]).to(actions).expand_as(inputs.mask)[..., None]
             weights, tried = output.distribution.log_prob(actions)[..., 0].exp(), inputs.mask
         lanes = np.flatnonzero(observation.active)[tried.nonzero()[:, 0].cpu().numpy()]
-        rule = actor.fork(lanes // actor.agents)
         returns = torch.zeros_like(weights)
-        earned = _returns(collector, branching, played, lanes, actions[tried].cpu().numpy(), rule)
+        earned = branch_returns(collector, branching, played, lanes, actions[tried].cpu().numpy(), actor.fork)
         returns[tried] = torch.from_numpy(earned).to(returns)
         steps.append((inputs, actions, output.distribution.log_prob(actions), returns, weights))
         collector.step(played)
@@ -73,7 +60,7 @@ def _of_replies(collector: RolloutCollector, branching: Branching, speaker: Spea
     all_groups: list[list[Sample]] = []
     all_returns = []
     for _ in range(branching.steps):
-        collector.restart()
+        _move_on(collector, branching)
         observation = collector.env.observe()
         requests = speaker.requests(observation, observation.active)
         if branching.one_update and branching.steps == 1:
@@ -85,9 +72,8 @@ def _of_replies(collector: RolloutCollector, branching: Branching, speaker: Spea
             groups = [[Sample(request, reply) for reply in replies] for request, replies in legal]
         played, sizes = speaker.replies(drawn[::size], observation.active), list(map(len, groups))
         tried = np.array([speaker.reply(sample) for group in groups for sample in group])
-        earned = _returns(
-            collector, branching, played, np.flatnonzero(observation.active).repeat(sizes), tried, speaker
-        )
+        lanes = np.flatnonzero(observation.active).repeat(sizes)
+        earned = branch_returns(collector, branching, played, lanes, tried, lambda envs: speaker)
         all_groups += groups
         all_returns += torch.from_numpy(earned).float().split(sizes)
         collector.step(played)
@@ -99,27 +85,3 @@ def _of_replies(collector: RolloutCollector, branching: Branching, speaker: Spea
     returns, weights = (pad_sequence(list(each), True).to(device) for each in (all_returns, shares[:, 0].split(sizes)))
     members = (torch.arange(max(sizes)) < torch.tensor(sizes)[:, None]).flatten().nonzero().to(device)
     return Groups(samples, log_probs, shares, members, returns, weights)
-
-
-def _returns(
-    collector: RolloutCollector, branching: Branching, played: Any, lanes: Ints, tried: Any, policy: Any
-) -> Floats:
-    """Each lane's discounted return if it plays its one of `tried`, while the other agents keep `played`."""
-    envs, agents = np.divmod(lanes, len(collector.env.agents))
-    own = np.arange(len(lanes)), agents
-    first = played[envs]
-    first[own] = tried
-    fork = onward = collector.env.fork(envs)
-    if branching.continuation != "policy":
-        onward = fork.unwrapped
-        policy = continuations(fork)[branching.continuation](onward, collector.rng)
-    returns = np.zeros(len(lanes))
-    for step in range(branching.horizon):
-        env = onward if step else fork
-        if not (observation := env.observe()).active.any():
-            break
-        returns += (
-            branching.gamma**step
-            * collector.rewards(collector.step_fork(env, policy(observation) if step else first))[own]
-        )
-    return returns

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from opsarena.envs.batch import BatchEnv
 from opsarena.envs.episode_stats import Episodes, EpisodeStats
@@ -16,14 +17,18 @@ from opsarena.envs.text.types import Replies, Turns
 from opsarena.envs.text.view import TextViewBatch
 from opsarena.errors import NotReplayable
 from opsarena.policies.base import Policy
+from opsarena.policies.distribution import Distribution
 from opsarena.policies.llm.speaker import Speaker
-from opsarena.policies.networks.actor import Actor
+from opsarena.policies.networks.actor import Actor, spread
 from opsarena.policies.networks.policy import NetworkPolicy
 from opsarena.policies.players import translator_for
+from opsarena.rollouts.experts import Expert
 from opsarena.rollouts.format_1 import with_pasts
 from opsarena.types import Floats, Ints, Step
 
 log = logging.getLogger(__name__)
+
+LONGEST_STAGGER = 1000  # steps
 
 
 class RolloutCollector:
@@ -50,6 +55,8 @@ class RolloutCollector:
         self.levels = np.zeros(env.size)  # at which each episode began
         self.finished: list[Episodes] = []
         self.steps = self.fork_steps = 0
+        self.expert: Expert | None = None
+        self._staggered = False
 
     @contextmanager
     def speaker(self) -> Iterator[Speaker]:
@@ -73,6 +80,39 @@ class RolloutCollector:
             self.finished.append({**self.stats.finish(rows), "level": self.levels[rows]})
         return step
 
+    def advice(self) -> Distribution:
+        assert self.expert
+        return self.expert.advise(self.rng)
+
+    def as_played(self, actions: Tensor) -> np.ndarray:
+        """The active agents' [rows, action_size], as `step` takes them."""
+        arrays = spread(actions, active := self.env.observe().active)
+        return self.env.translator.replies(active, arrays) if isinstance(self.env, TextViewBatch) else arrays
+
+    def move_on(self, stride: int) -> None:
+        """To the next state for the policy. The expert plays all but every `stride`th step, at no cost to the budget.
+
+        Such episodes start at different times, so that a batch has early states and late ones. They are not the
+        policy's own, and so are left out of its statistics.
+        """
+        self.restart()
+        if stride > 1 and not self._staggered:
+            length = next((steps for steps in range(1, LONGEST_STAGGER) if self._skip().done.any()), LONGEST_STAGGER)
+            starts = np.arange(self.env.size) * length // self.env.size
+            for step in range(length):
+                self._begin(np.flatnonzero(starts == step))
+                self._skip()
+            self._staggered = True
+        for _ in range(stride - 1):
+            self._skip()
+
+    def _skip(self) -> Step:
+        counted = self.steps
+        step = self.step(self.as_played(self.advice().choose(1, None)[:, 0]))
+        self.steps, self.fork_steps = counted, self.fork_steps + self.steps - counted
+        self.restart()
+        return step
+
     def step_fork(self, fork: Any, actions: np.ndarray) -> Step:
         observation, step = fork.observe(), fork.step(actions)
         self.fork_steps += int((observation.active if self.takes_text else observation.active.any(axis=1)).sum())
@@ -89,7 +129,7 @@ class RolloutCollector:
 
     def take_counts(self) -> tuple[int, int, list[Episodes]]:
         """The steps, fork steps and finished episodes since the last call."""
-        counts = self.steps, self.fork_steps, self.finished
+        counts = self.steps, self.fork_steps, [] if self._staggered else self.finished
         self.steps, self.fork_steps, self.finished = 0, 0, []
         return counts
 
@@ -97,6 +137,8 @@ class RolloutCollector:
         if len(rows):
             self.env.reset(np.repeat(training_seeds(self.rng, len(rows) // repeats), repeats), rows)
             self.levels[rows] = self.env.unwrapped.level or 0
+            if self.expert:
+                self.expert.forget(rows)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -105,7 +147,7 @@ class RolloutCollector:
             "generator": self.generator.get_state(),
             "stats": self.stats.state_dict(),
             "levels": self.levels,
-        }
+        } | ({"expert": self.expert.state_dict(), "staggered": self._staggered} if self.expert else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "memory" in state and isinstance(self.env, TextViewBatch):
@@ -113,6 +155,9 @@ class RolloutCollector:
         self.rng.bit_generator.state = state["rng"]
         self.generator.set_state(state["generator"])
         self.levels = state["levels"]
+        if self.expert:
+            self.expert.load_state_dict(state["expert"])
+            self._staggered = state["staggered"]
         try:
             self.env.load_state_dict(state["env"])
         except NotReplayable:

@@ -90,6 +90,10 @@ class Simulator(BatchEnv, Generic[TaskT]):
     def text_view(self) -> TextView:
         return SpacesText(self.spaces, type(self).__name__, {})
 
+    def other_text_views(self) -> dict[str, TextView]:
+        """By the names that `model.view` takes. `text_view` is "words"."""
+        return {}
+
     def scene(self, row: int) -> Scene | None:
         """One episode as it stands, hidden parts included, for the `picture.html` of one of our own simulators."""
         return None

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from opsarena.envs.batch import FORKS_AT_ONCE
 from opsarena.simulators.base import Simulator
 from opsarena.types import Floats, Ints, Observation, Rule
-
-FORKS_AT_ONCE = 2048  # few enough to stay in the processor's cache
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from opsarena.envs.settings import EnvSettings
+from opsarena.envs.settings import WORDS, EnvSettings
 from opsarena.files import anchored, read_yaml
 from opsarena.parts import Named, located
 from opsarena.settings import Count, Share, settings
@@ -77,9 +77,10 @@ class SimulatorSettings(RecordSettings, EnvSettings):
     def make_arrays(self, size: int) -> "Simulator":
         return self.make(size)
 
-    def text_view(self, spaces: "Spaces") -> "TextView":
+    def text_views(self, spaces: "Spaces") -> "dict[str, TextView]":
         unrecorded = replace(self, traces=None, inventory=None, scenario={}) if self.traces else self  # it is the same
-        return unrecorded.make(1).text_view()
+        simulator = unrecorded.make(1)
+        return {WORDS: simulator.text_view(), **simulator.other_text_views()}
 
     def noop(self, spaces: "Spaces") -> "Floats | None":
         return self.simulator.noop

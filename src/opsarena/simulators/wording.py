@@ -1,8 +1,13 @@
-"""Counts and lists, in a sentence."""
+"""Counts, lists and levels, in words."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
+Levels = Sequence[tuple[float, str]]  # each word applies below its limit
+
+ANY = float("inf")
 MOST_LISTED = 10
+# One token each in common vocabularies, and with nothing to say about whatever bears one.
+NAMES = "fox owl bear wolf deer duck fish frog goat lion cat dog bee ant cow pig".split()  # noqa: SIM905
 
 
 def counted(number: float, noun: str) -> str:
@@ -14,3 +19,12 @@ def listed(names: Iterable[str]) -> str:
     if len(shown) > MOST_LISTED:
         shown[MOST_LISTED:] = [f"{len(shown) - MOST_LISTED:,} more"]
     return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+
+
+def level(value: float, levels: Levels) -> str:
+    return next(word for limit, word in levels if value < limit)
+
+
+def stated(facts: Mapping[str, object], separator: str = " ") -> str:
+    """Those that apply."""
+    return separator.join(words for words, applies in facts.items() if words and applies)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from heapq import nlargest
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,9 +39,10 @@ def self_contained(config: RunConfig, new: bool) -> RunConfig:
     env, model, algo = config.env.self_contained(), config.model, config.algo
     if model.kind == "language":
         env, model = env.for_a_language_model() if new else env, replace(model, name=anchored(model.name))
-    if algo.name == "sft" and (algo.run or algo.chat_file):
-        algo = replace(algo, teacher=anchored(algo.teacher))
-    return replace(config, env=env, model=model, algo=algo, init_from=config.init_from and anchored(config.init_from))
+    if sources := {key: anchored(name) for key, name in algo.sources().items() if name not in config.stages}:
+        algo = replace(algo, **sources)
+    init_from = config.init_from if config.init_from in (None, *config.stages) else anchored(str(config.init_from))
+    return replace(config, env=env, model=model, algo=algo, init_from=init_from)
 
 
 def training_env(config: RunConfig) -> AnyBatch:
@@ -90,6 +92,12 @@ def warm_weights(policy: Policy, env: AnyBatch, init_from: str) -> dict[str, Ten
         for key in ("kind", "activation", "lora", "share_parameters")
     ):
         raise problem
+    if (
+        policy.spec.spaces
+        and read_spec(source).spaces
+        and (view := getattr(theirs, "view", None)) != getattr(ours, "view", None)
+    ):
+        raise UsageError(f"init_from={source} was trained on another text view. Set model.view={view}.")
     critic = {name: weight for name, weight in policy.weights().items() if name.startswith("critics.")}
     actor = {name: weight for name, weight in saved_weights(policy, source).items() if not name.startswith("critics.")}
     if policy.misfit(actor | critic):
@@ -97,20 +105,29 @@ def warm_weights(policy: Policy, env: AnyBatch, init_from: str) -> dict[str, Ten
     return actor | critic
 
 
-def heuristic_uses(config: RunConfig) -> list[str]:
-    """How a run leans on the heuristic, itself or through the runs that it learns from."""
-    uses = config.algo.heuristic_uses()
-    for source in filter(None, [config.init_from, getattr(config.algo, "run", None)]):
-        uses += read_notes(policy_folder(source)).get("heuristic_used_as", [])
-    return sorted(set(uses))
+def leanings(config: RunConfig) -> dict[str, list[str]]:
+    """What a run leans on, itself or through the runs that it learns from."""
+    algo, run = config.algo, getattr(config.algo, "run", None)
+    uses, others = algo.heuristic_uses(), []
+    if name := getattr(algo, "teacher_model", None):
+        others.append(f"{Path(name).name} as its teacher")
+    elif run:
+        kind = "language model" if read_spec(policy_folder(run)).model.kind == "language" else "network"
+        others += [f"a trained {kind} as its {role}" for role in algo.sources()]
+    elif getattr(algo, "function", None) or getattr(algo, "teacher", None) == "planner":
+        others.append(f"{algo.function or 'the planner'} as its teacher")
+    for notes in (read_notes(policy_folder(source)) for source in (config.init_from, run) if source):
+        uses, others = uses + notes.get("heuristic_used_as", []), others + notes.get("leant_on", [])
+    return {"heuristic_used_as": sorted(set(uses)), "leant_on": sorted(set(others))}
 
 
 def notes_on(algorithm: Learner, folder: RunFolder) -> dict[str, Any]:
     """Where the policy, as it now is, came from."""
-    return read_notes(folder.first) | algorithm.progress.counters()
+    return read_notes(folder.first) | algorithm.notes()
 
 
 def new_algorithm(config: RunConfig, policy: Policy, env: AnyBatch) -> Learner:
     budget, limits = Budget(config.total_steps, config.max_minutes), limits_of(env, config.algo.cost_limits)
-    setup = Setup(config.algo, policy, env, Progress(budget, limits, config.eval.every), config.seed, config.sampler)
+    algo = config.with_stages_found(config).algo
+    setup = Setup(algo, policy, env, Progress(budget, limits, config.eval.every), config.seed, config.sampler)
     return config.algo.constructor("algo", Learner)(setup)

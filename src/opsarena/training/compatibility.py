@@ -1,12 +1,17 @@
 """Refuse a combination that cannot work, before a model is loaded or a folder is made."""
 
 from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
 
+from opsarena.algos.settings import CONTINUATIONS
 from opsarena.envs.batch import BatchEnv
 from opsarena.envs.limits import limits_of
+from opsarena.envs.settings import WORDS
 from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.errors import UsageError
-from opsarena.rollouts.branches import continuations
+from opsarena.rollouts.forks import continuations
+from opsarena.simulators.base import Simulator
 from opsarena.training.config import RunConfig
 from opsarena.training.trial_checks import check_trial
 
@@ -23,12 +28,8 @@ def require_compatible(config: RunConfig, env: AnyBatch) -> None:
         algo.name == "ppo_lag" and not limits_of(env, algo.cost_limits),
         "algo=ppo_lag needs a cost to limit. Set algo.cost_limits.NAME=LIMIT (NAME is 'cost' for info[\"cost\"]).",
     )
-    if algo.name == "grpo":
-        _refuse_if(
-            algo.groups == "branch" and algo.continuation not in ("policy", *continuations(env)),
-            f"This environment has no {algo.continuation} to continue with. Use algo.continuation=policy"
-            + (", or give env.noop_action." if algo.continuation == "noop" and isinstance(env, BatchEnv) else "."),
-        )
+    if algo.name == "grpo" and algo.groups == "branch":
+        _require_branching(config, env)
     monitored = [str(each.get("monitor")) for each in config.callbacks.values() if isinstance(each, Mapping)]
     check_trial(config.env, env, algo.cost_limits, config.eval.baselines if config.eval.episodes else {}, monitored)
     if algo.name == "sft":
@@ -42,6 +43,39 @@ def require_compatible(config: RunConfig, env: AnyBatch) -> None:
         )
 
 
+def require_sound_stages(config: RunConfig) -> None:
+    """So that a mistake in a later one does not wait for the earlier ones to be trained."""
+    names = list(config.stages)
+    for place, name in enumerate(names):
+        own = config.stages[name]
+        for source in {own.get("init_from"), *map(own["algo"].get, ("teacher", "continuation"))} & {*names[place:]}:
+            raise UsageError(f"stages.{name} names {source}, which must then come before it.")
+    for each in (*map(config.stage, names), config):
+        with closing(each.env.make_for_training(each.algo.batch_envs)) as env:
+            require_compatible(each, env)
+
+
+def _require_branching(config: RunConfig, env: AnyBatch) -> None:
+    algo = config.algo
+    _refuse_if(
+        not algo.run and algo.continuation not in ("policy", *continuations(env)),
+        f"This environment has no {algo.continuation} to continue with. Use algo.continuation=policy"
+        + (", or give env.noop_action." if algo.continuation == "noop" and isinstance(env, BatchEnv) else "."),
+    )
+    _refuse_if(
+        algo.run and algo.run.isidentifier() and algo.run not in config.stages and not Path(algo.run[:255]).exists(),
+        f"algo.continuation={algo.run} is neither a run nor one of {', '.join(CONTINUATIONS)}.",
+    )
+    _refuse_if(
+        isinstance(env, TextBatch) and (algo.run or algo.stride > 1),
+        "On a text task, algo.continuation cannot be a run, and algo.stride must be 1.",
+    )
+    _refuse_if(
+        algo.futures > 1 and not isinstance(env, Simulator),
+        "algo.futures needs a simulator, whose forks can be given new random draws.",
+    )
+
+
 def _require_text_fit(config: RunConfig) -> None:
     if config.model.kind != "language":
         advice = "This environment takes text, so it needs a language model, such as model=smollm2_135m."
@@ -49,6 +83,7 @@ def _require_text_fit(config: RunConfig) -> None:
     _refuse_if(
         config.model.history, "model.history is for text views. On a text task, each turn has the whole conversation."
     )
+    _refuse_if(config.model.view != WORDS, "model.view is for simulators. A text task has its own words.")
     _refuse_if(getattr(config.algo, "group_size", 0) == "all", "On a text task, algo.group_size must be a number.")
     _refuse_if(config.algo.name.startswith("sb3"), f"algo={config.algo.name} trains only networks. Use algo=ppo.")
 
@@ -56,6 +91,12 @@ def _require_text_fit(config: RunConfig) -> None:
 def _require_array_fit(config: RunConfig, env: BatchEnv) -> None:
     algo, model = config.algo, config.model
     free_text = model.kind == "language" and model.decoding == "free"
+    if model.kind == "language":
+        config.env.text_view(env.spaces, model.view)
+    _refuse_if(
+        getattr(algo, "stride", 1) > 1 and model.kind == "lstm",
+        "A network with a memory must see every step, so it needs algo.stride=1.",
+    )
     _refuse_if(
         model.kind != "language" and env.spaces.texts,
         "Text observations need a language model, such as model=smollm2_135m.",

@@ -1,23 +1,24 @@
 """A run's whole config, and its form on disk: plain data, with no interpolation."""
 
-from dataclasses import field
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
 
-from opsarena.algos.settings import ALGORITHMS
+from opsarena.algos.settings import ALGORITHMS, CONTINUATIONS
 from opsarena.env_kinds import parse_env
 from opsarena.errors import UsageError, require_format, unknown
 from opsarena.evaluation.settings import EvalSettings
 from opsarena.files import read_yaml, replacing
-from opsarena.folder import relocated
+from opsarena.folder import RunFolder, relocated
 from opsarena.parts import as_data, parsed
 from opsarena.policies.settings import SamplerSettings, VllmSettings, parse_model
 from opsarena.settings import Count, Natural, Positive, Seed, Workers, one_of, settings
 from opsarena.tracking.settings import LoggerSettings
 
 FORMAT = 1
+STAGE_KEYS = ("algo", "model", "total_steps", "max_minutes", "init_from")
 
 
 @settings
@@ -70,8 +71,14 @@ class RunConfig:
     max_minutes: Positive | None = None
     run_dir: str | None = None
     init_from: str | None = None
+    # Runs to train first, in order. Each is given as the words of a command, and saved as its `STAGE_KEYS`.
+    # Its name then stands for its run, in `init_from`, `algo.teacher` and `algo.continuation`.
+    stages: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        for name in self.stages:
+            if not (name.isascii() and name.isidentifier()) or name in (*CONTINUATIONS, "answers", "planner"):
+                raise ValueError(f"a stage cannot be named '{name}'. Use letters, digits and _, and no rule's name")
         model, remote = self.model, isinstance(self.sampler, VllmSettings)
         language, sharded = model.kind == "language", self.trainer.strategy == "fsdp"
         for problem, message in [
@@ -80,6 +87,7 @@ class RunConfig:
                 "sampler=vllm needs a language model with adapters (model.lora)",
             ),
             (remote and self.algo.name == "sft", "algo=sft samples nothing, so leave sampler=vllm out"),
+            (remote and self.algo.name == "distil", "algo=distil samples locally, so leave sampler=vllm out"),
             (
                 remote and language and model.top_k,
                 "vLLM does not say which tokens model.top_k kept, and the loss needs them. Use sampler=local",
@@ -88,6 +96,10 @@ class RunConfig:
                 remote and self.sampler.max_lag and self.algo.name != "grpo",
                 "sampler.max_lag needs algo=grpo: a critic's values come from the model that the update is changing",
             ),
+            (
+                self.stages and (self.trainer.devices, self.trainer.num_nodes) != (1, 1),
+                "stages run in one process. Train each as a run of its own, and then name their folders",
+            ),
             (sharded and not language, "trainer=fsdp is for language models. For a network, use trainer=ddp"),
             (sharded and language and model.four_bit, "Weights in 4 bits cannot be sharded. Use trainer=ddp"),
             (sharded and self.trainer.precision == "16-mixed", "trainer=fsdp takes bf16-mixed, and not 16-mixed"),
@@ -95,6 +107,24 @@ class RunConfig:
         ]:
             if problem:
                 raise ValueError(f"{message}.")
+
+    def stage(self, name: str) -> "RunConfig":
+        """It shares the environment, the seed and the logger, and any model that it does not name. It is not tested."""
+        own, shared = self.stages[name], as_data(self)
+        run_dir = self.run_dir and str(RunFolder(Path(self.run_dir)).stage(name).path)
+        if not isinstance(own, dict) or not own.keys() <= set(STAGE_KEYS):
+            raise UsageError(f"stages.{name} may hold only {', '.join(STAGE_KEYS)}.")
+        kept = {key: shared[key] for key in ("env", "model", "trainer", "seed")}
+        logger = shared["logger"] | {"run_name": f"{self.logger.run_name or Path(self.run_dir or '').name} {name}"}
+        config = parse_config(kept | own | {"logger": logger, "eval": {"episodes": 0}, "run_dir": run_dir})
+        return self.with_stages_found(config)
+
+    def with_stages_found(self, config: "RunConfig") -> "RunConfig":
+        """`config`, with the folder of each of this run's stages that it names."""
+        folders = {name: str(RunFolder(Path(self.run_dir or "")).stage(name).path) for name in self.stages}
+        sources = {key: folders[name] for key, name in config.algo.sources().items() if name in folders}
+        init_from = folders.get(config.init_from or "", config.init_from)
+        return replace(config, algo=replace(config.algo, **sources) if sources else config.algo, init_from=init_from)
 
     @property
     def label(self) -> str:

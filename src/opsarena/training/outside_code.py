@@ -14,7 +14,7 @@ HARMLESS = tuple(
     for name in ("EarlyStopping", "Timer", "LearningRateMonitor", "ModelCheckpoint")
 )
 FOR_TESTING = ("env", "model", "eval")
-FOR_TRAINING = (*FOR_TESTING, "algo", "sampler", "logger", "callbacks", "trainer")
+FOR_TRAINING = (*FOR_TESTING, "algo", "sampler", "logger", "callbacks", "trainer", "stages")
 
 
 def require_trust(config: RunConfig, given: Collection[str], sections: Collection[str]) -> None:
@@ -40,6 +40,12 @@ def _named(config: RunConfig) -> Named:
         {name: each for name, each in config.callbacks.items() if not _is_harmless(each)}, "callbacks"
     )
     yield from targets_in(vars(config.trainer), "trainer")
+    for name in config.stages:
+        stage = config.stage(name)
+        for section in {"algo", "model"} & config.stages[name].keys():
+            yield from (
+                (("stages", name, section, *key), value) for key, value in getattr(stage, section).outside_code()
+            )
 
 
 def _is_harmless(callback: Any) -> bool:

@@ -3,6 +3,7 @@
 import gc
 import logging
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from opsarena import ranks
 from opsarena.algos.learner import Learner
 from opsarena.envs.seeds import TEST, VALIDATION
 from opsarena.envs.text.batch import AnyBatch, TextBatch
-from opsarena.errors import UsageError
+from opsarena.errors import Stopped, UsageError
 from opsarena.evaluation.evaluator import Evaluator
 from opsarena.folder import Job, RunFolder, require_unused
 from opsarena.parts import as_data, trusted
@@ -28,9 +29,9 @@ from opsarena.training.callbacks.completions import Completions
 from opsarena.training.callbacks.publisher import Publisher
 from opsarena.training.callbacks.stall_warnings import StallWarnings
 from opsarena.training.callbacks.validation import Validation
-from opsarena.training.choices import with_accelerator
-from opsarena.training.compatibility import require_compatible
-from opsarena.training.config import RunConfig, parse_config, write_config
+from opsarena.training.choices import with_accelerator, with_choices_of
+from opsarena.training.compatibility import require_compatible, require_sound_stages
+from opsarena.training.config import RunConfig, parse_config, read_config, write_config
 from opsarena.training.devices import device_of, use_threads
 from opsarena.training.fit import chosen_options, fit
 from opsarena.training.launch import place_of, process_group
@@ -44,8 +45,37 @@ def train(config: RunConfig, folder: RunFolder | None = None, job: Job | None = 
     """Train, test and report: in a new folder, or going on with whatever `folder` holds."""
     config = with_accelerator(assembly.self_contained(config, new=folder is None or not folder.config.exists()))
     sizes.require_room_for_ranks(config)
+    if config.stages:
+        config, folder = _after_stages(config, folder)
     with process_group(place := place_of(config.trainer), config.trainer):
         return follow() if place.rank else _lead(config, folder, job)
+
+
+def _after_stages(config: RunConfig, folder: RunFolder | None) -> tuple[RunConfig, RunFolder]:
+    """Train those that are not finished. The run's config is saved first, so that `resume=` can go on with them."""
+    if folder is None or not folder.config.exists():
+        require_unused(None if folder else config.run_dir)
+        require_sound_stages(config)
+    folder = folder or RunFolder.create(config.run_dir, _folder_label(config))
+    config = replace(config, run_dir=str(folder.path))
+    with ExitStack() as stack:
+        _hold(folder, stack)
+        if not folder.config.exists():
+            write_config(config, folder.config)
+        for name in config.stages:
+            stage, place = config.stage(name), folder.stage(name)
+            if not place.report.exists():
+                place.path.mkdir(parents=True, exist_ok=True)
+                saved = parse_config(read_config(place.config)) if place.config.exists() else stage
+                try:
+                    train(with_choices_of(stage, saved), place)
+                except Stopped as stop:
+                    raise Stopped(stop.signal, stop.message.replace(str(place.path), str(folder.path))) from None
+    return config, folder
+
+
+def _folder_label(config: RunConfig) -> str:
+    return f"{config.env.name}-{config.algo.label}"
 
 
 def _lead(config: RunConfig, folder: RunFolder | None, job: Job | None) -> RunFolder:
@@ -133,14 +163,15 @@ def _learn(
 def _begin(config: RunConfig, folder: RunFolder | None, env: AnyBatch, outer: ExitStack) -> tuple[RunFolder, Learner]:
     """The folder, with the first policy saved in it, and what is to train that."""
     policy = assembly.initial_policy(config, env, device_of(config.trainer))
-    warm = assembly.warm_weights(policy, env, config.init_from) if config.init_from else None
+    found = config.with_stages_found(config)
+    warm = assembly.warm_weights(policy, env, found.init_from) if found.init_from else None
     assembly.require_room(policy, env)
     algorithm = assembly.new_algorithm(config, policy, env)
-    notes = {**algorithm.progress.counters(), "heuristic_used_as": assembly.heuristic_uses(config)}
+    notes = algorithm.progress.counters() | assembly.leanings(found)
     if folder is None:
-        folder = RunFolder.create(config.run_dir, f"{config.env.name}-{config.algo.label}")
+        folder = RunFolder.create(config.run_dir, _folder_label(config))
         _hold(folder, outer)
-    elif folder.config.exists():
+    elif folder.untrained.exists():
         log.warning("%s has no checkpoint, so it starts again from the beginning.", folder.path)
     write_config(assembly.recorded(config, folder, policy), folder.config)
     save_policy(policy, folder.untrained, **notes)

@@ -141,7 +141,7 @@ def run_test(comparison: Comparison, out: RunFolder, logger: RunLogger, device: 
         "checkpoint": settings.checkpoint if subject else None,
         "opponent": settings.opponent if evaluator.opponent else None,
         "cost_limits": limits or None,
-        "heuristic_used_as": notes.get("heuristic_used_as") or None,
+        **{key: notes.get(key) or None for key in ("heuristic_used_as", "leant_on")},
         "left_out": left_out or None,
         "backtest": backtest,
         "notes": [f"Results are unpaired, since {unpaired}."] * bool(unpaired) + warnings or None,

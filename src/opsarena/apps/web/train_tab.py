@@ -18,6 +18,7 @@ ALGORITHMS = {
     "ppo_lag": "PPO that keeps to limits on costs",
     "reinforce": "the plain policy gradient",
     "sft": "a language model imitates a teacher",
+    "distil": "a student plays, and learns what the heuristic would do",
     "sb3_maskable": "Stable-Baselines3's PPO, for mlp",
     "sb3_recurrent": "Stable-Baselines3's PPO, for lstm",
 }

@@ -5,6 +5,7 @@ from dataclasses import field, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
+from opsarena.envs.settings import WORDS
 from opsarena.envs.text.settings import OutsideSettings, as_typed
 from opsarena.files import read_yaml
 from opsarena.imports import require_extra
@@ -71,11 +72,11 @@ class AdapterSettings(OutsideSettings):
 
         return self.findings.applied_to(AdapterBatch(self, size))
 
-    def text_view(self, spaces: "Spaces") -> "TextView":
+    def text_views(self, spaces: "Spaces") -> "dict[str, TextView]":
         """It opens no environment, so a saved policy can do without the user's code."""
         from opsarena.envs.adapters.text import SpacesText
 
-        return SpacesText(spaces, self.id, self.text)
+        return {WORDS: SpacesText(spaces, self.id, self.text)}
 
     def noop(self, spaces: "Spaces") -> "Floats | None":
         return None if self.noop_action is None else spaces.encode(0, self.noop_action)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from opsarena.envs.batch import BatchEnv, Player
-from opsarena.envs.settings import EnvSettings
+from opsarena.envs.settings import EnvSettings, Wording
 from opsarena.envs.spaces import Spaces
 from opsarena.envs.text.batch import TextBatch, TextPlayer
 from opsarena.envs.text.parser import parse
@@ -26,15 +26,13 @@ Past = list[list[str]]
 class Translator:
     """Observations into turns, and replies into actions, for a batch of `envs` episodes."""
 
-    def __init__(
-        self, settings: EnvSettings, spaces: Spaces, envs: int, history: int, free: bool, reasoning: bool
-    ) -> None:
-        self.spaces, self.history, self.free = spaces, history, free
-        self.view, agents = settings.text_view(spaces), range(len(spaces.spec.agents))
+    def __init__(self, settings: EnvSettings, spaces: Spaces, envs: int, wording: Wording) -> None:
+        self.spaces, self.history, self.free = spaces, wording.history, wording.free
+        self.view, agents = settings.text_view(spaces, wording.view), range(len(spaces.spec.agents))
         self._parser = user_object(reference) if (reference := getattr(settings, "parser", None)) else None
-        self._instructions = [self.view.instruction(agent) + f" {REASONING}" * reasoning for agent in agents]
+        self._instructions = [self.view.instruction(agent) + f" {REASONING}" * wording.reasoning for agent in agents]
         self._fields = [tuple(map(tuple, self.view.replies(agent))) for agent in agents]
-        self._values = [spaces.grids(agent, list(map(len, self._fields[agent]))) for agent in agents]
+        self.values = [spaces.grids(agent, list(map(len, self._fields[agent]))) for agent in agents]
         self.pasts: list[list[Past]] = [[[] for _ in agents] for _ in range(envs)]
 
     def turns(self, observation: Observation, who: Bools) -> Turns:
@@ -62,7 +60,7 @@ class Translator:
                 actions[env, agent] = self._parsed(reply.answer, self._choices(observation, env, agent), agent)
             else:
                 actions[env, agent] = [
-                    each[choice] for each, choice in zip(self._values[agent], reply.choices, strict=True)
+                    each[choice] for each, choice in zip(self.values[agent], reply.choices, strict=True)
                 ]
             if self.history:
                 turn = [self._seen(observation, env, agent), self.said(agent, actions[env, agent])]
@@ -74,9 +72,15 @@ class Translator:
         if not np.isfinite(action).all():
             return Reply("")
         choices = [
-            int(np.abs(values - value).argmin()) for values, value in zip(self._values[agent], action, strict=True)
+            int(np.abs(values - value).argmin()) for values, value in zip(self.values[agent], action, strict=True)
         ]
         return Reply(Choices(self._fields[agent], ()).text(choices), choices=tuple(choices))
+
+    def replies(self, active: Bools, actions: Floats) -> Replies:
+        replies = np.full(active.shape, None, dtype=object)
+        for env, agent in np.argwhere(active).tolist():
+            replies[env, agent] = self.reply(agent, actions[env, agent])
+        return replies
 
     def said(self, agent: int, action: Floats) -> str:
         return self.reply(agent, action).text.strip() or "nothing usable"
@@ -108,7 +112,7 @@ class Translator:
 
     def _parsed(self, answer: str, choices: Choices, agent: int) -> Floats | float:
         if self._parser is None:
-            return parse(answer, choices, self._values[agent][len(self.spaces.spec.choices) :])
+            return parse(answer, choices, self.values[agent][len(self.spaces.spec.choices) :])
         try:
             action = self._parser(answer) if answer else None
             return np.nan if action is None else self.spaces.encode(agent, action)
@@ -145,14 +149,7 @@ class TextViewBatch(TextBatch):
 
         def text_player(_: TextBatch, rng: np.random.Generator) -> TextRule:
             rule = player(self.env, rng)
-
-            def text_rule(observation: Turns) -> Replies:
-                actions, replies = rule(self.env.observe()), np.full(observation.active.shape, None, dtype=object)
-                for env, agent in np.argwhere(observation.active).tolist():
-                    replies[env, agent] = self.translator.reply(agent, actions[env, agent])
-                return replies
-
-            return text_rule
+            return lambda observation: self.translator.replies(observation.active, rule(self.env.observe()))
 
         return text_player
 
@@ -197,14 +194,6 @@ class Worded:
         self.translator.forget(envs)
 
 
-def worded(
-    answer: Callable[[list[Turn]], Sequence[Reply]],
-    settings: EnvSettings,
-    history: int = 0,
-    free: bool = False,
-    reasoning: bool = False,
-) -> Player:
+def worded(answer: Callable[[list[Turn]], Sequence[Reply]], settings: EnvSettings, wording: Wording) -> Player:
     """The player of arrays that has `answer` reply to the turns that a language model would be given."""
-    return lambda env, rng: Worded(
-        Translator(settings, env.spaces, env.size, history, free, reasoning), replying(answer)
-    )
+    return lambda env, rng: Worded(Translator(settings, env.spaces, env.size, wording), replying(answer))

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from opsarena.policies.base import Terms
-from opsarena.policies.distribution import entropy_of, probabilities
+from opsarena.policies.distribution import IMPOSSIBLE, entropy_of, probabilities
 from opsarena.policies.llm.listed import Blank, Blanks
 from opsarena.policies.llm.memory import CHUNK_LOGITS
 from opsarena.policies.llm.readers import Reader
@@ -67,6 +68,7 @@ class Pack:
         self._blanks = Blanks([blank for _, sample in listed for blank in _blanks_of(sample)])
         self._choices = [choice for _, sample in listed for choice in sample.completion.choices or ()]
         self._places = [row * self.shape[1] for row, sample in listed for _ in sample.completion.choices or ()]
+        self._taught = [odds for _, sample in listed for odds in sample.completion.taught or ()]
         self._tokens: list[int] = []
         self._allowed: list[Allowed] = []
         for row, (_, completion) in written:
@@ -102,6 +104,9 @@ class Pack:
             with torch.no_grad():
                 original = self._blanks.log_probs(reference, theirs, self.temperature)
         log_probs = self._blanks.log_probs(reader, outputs, self.temperature)
+        if self._taught:
+            odds = pad_sequence(list(map(torch.from_numpy, self._taught)), batch_first=True)
+            original = odds.to(reader.device).log().clamp(min=IMPOSSIBLE)
         return self._terms(log_probs, original, torch.tensor(self._choices, device=reader.device))
 
     def _written(
@@ -124,6 +129,8 @@ class Pack:
             reference = original.gather(1, taken[:, None])[:, 0]
             if self.terms.kl == "exact":
                 kl = (probabilities(log_probs) * (log_probs - original)).sum(dim=1)
+            elif self.terms.kl == "teacher":
+                kl = (probabilities(original) * (original - log_probs)).sum(dim=1)
         return torch.stack([chosen, entropy, reference, kl, chosen == log_probs.detach().amax(dim=1)])
 
 

@@ -24,7 +24,7 @@ from opsarena.policies.llm.learner import Pack, packs
 from opsarena.policies.llm.listed import Trie
 from opsarena.policies.llm.loading import load_config, load_model
 from opsarena.policies.llm.memory import Workload, skeleton
-from opsarena.policies.llm.readers import TreeReader, choose_reader
+from opsarena.policies.llm.readers import Reader, TreeReader, choose_reader
 from opsarena.policies.llm.samples import Completion, Request, Sample, Samples
 from opsarena.policies.llm.sizing import sized
 from opsarena.policies.llm.targets import default_targets
@@ -47,6 +47,7 @@ class LanguagePolicy(Policy[Samples]):
         self.remembers = spec.model.history > 0
         self.copies = 1 if spec.model.share_parameters else len(spec.agents)
         self.shards: Shards | None = None
+        self._teachers: list[LanguagePolicy] = []  # in a list, so that it is no part of this module
         self._assembled: dict[str, Tensor] | None = None
 
         training, architecture = spec.training or Training(spec.model), load_config(spec.model.name)
@@ -136,7 +137,7 @@ class LanguagePolicy(Policy[Samples]):
         pack = Pack(decisions.samples, self.spec.temperature if terms.tempered else 1.0, terms)
 
         def compute() -> tuple[Tensor, Tensor]:
-            reference = self.reader(lambda: self.tuning.reference(adapter)) if terms.kl else None
+            reference = self._reference(adapter, terms)
             steps, states = pack.score(decisions.reader or self.reader(lambda: self.tuning.tuned(adapter)), reference)
             # Every rank must make a backward pass through the layers, even one whose replies had no rival.
             return torch.stack(steps) + (0 * states[0, 0] if self.shards else 0), states.clone()
@@ -145,6 +146,26 @@ class LanguagePolicy(Policy[Samples]):
         if self.shards and not torch.is_grad_enabled():
             self.shards.reshard()
         return computed
+
+    def _reference(self, adapter: int, terms: Terms) -> Reader | None:
+        if terms.kl != "teacher":
+            return self.reader(lambda: self.tuning.reference(adapter)) if terms.kl else None
+        if not self._teachers:  # the samples hold its odds
+            return None
+        [teacher] = self._teachers
+        return teacher.reader(lambda: teacher.tuning.tuned(teacher.adapter_of(adapter)))
+
+    def learn_from(self, teacher: Self) -> None:
+        """It is to read this policy's own tokens, so it must have the same."""
+        heads = {each.tuning.tuned(0).get_output_embeddings().out_features for each in (self, teacher)}
+        if len(heads) > 1 or teacher.tokenizer.get_vocab() != self.tokenizer.get_vocab():
+            raise UsageError(
+                f"{teacher.settings.name} has another vocabulary than {self.settings.name}, so their odds cannot be "
+                "compared. Choose a teacher of the same family, or imitate its replies with algo=sft."
+            )
+        if teacher.copies > self.copies:
+            raise UsageError("The teacher has an adapter for each agent. Set model.share_parameters=false.")
+        self._teachers = [teacher]
 
     def shard(self, device: torch.device, half: bool) -> None:
         from opsarena.policies.llm.sharding import Shards

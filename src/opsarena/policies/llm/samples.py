@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opsarena.envs.text.types import Choices, Turn
-from opsarena.types import Ints
+from opsarena.types import Floats, Ints
 
 if TYPE_CHECKING:  # these bring in transformers, which a network's run should not wait for
     from opsarena.policies.llm.listed import Trie
@@ -44,6 +44,7 @@ class Completion(NamedTuple):
     entropy: float = 0.0  # the mean over its steps
     allowed: Sequence[Allowed] | None = None  # for each step of a written reply
     choices: tuple[int, ...] | None = None  # for each field of a listed reply
+    taught: Sequence[Floats] | None = None  # for each of those, a teacher's probability of each choice
 
 
 class Sample(NamedTuple):

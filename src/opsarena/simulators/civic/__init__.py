@@ -10,7 +10,7 @@ from opsarena.simulators.civic.baselines import BEST_CONSTANTS, GAINS, feedback,
 from opsarena.simulators.civic.scene import scene_of
 from opsarena.simulators.civic.state import CEILING, COUNTRY, LEVERS, REWARD_PARTS, STATUS_QUO, SUBSIDIES, Seen
 from opsarena.simulators.civic.tasks import TASKS, CivicTask
-from opsarena.simulators.civic.text import CivicText
+from opsarena.simulators.civic.text import CivicText, FullCivicText, TerseCivicText
 from opsarena.simulators.curriculum import Curriculum
 from opsarena.simulators.planner import Planner
 from opsarena.types import Bools, Floats, Ints, Observation, Scene, TextView
@@ -68,3 +68,6 @@ class Civic(Simulator[CivicTask]):
 
     def text_view(self) -> TextView:
         return CivicText()
+
+    def other_text_views(self) -> dict[str, TextView]:
+        return {"terse": TerseCivicText(), "full": FullCivicText()}

@@ -10,7 +10,7 @@ from opsarena.simulators.cloud.baselines import PREFERENCE, THRESHOLDS, by_prefe
 from opsarena.simulators.cloud.scene import scene_of
 from opsarena.simulators.cloud.state import CEILING, CLOCK_FEATURES, FLEET, NOOP, REWARD_PARTS, SLOT_FEATURES, VERBS
 from opsarena.simulators.cloud.tasks import SLOTS, TASKS, CloudTask
-from opsarena.simulators.cloud.text import CloudText
+from opsarena.simulators.cloud.text import CloudText, FullCloudText, TerseCloudText
 from opsarena.simulators.curriculum import Curriculum
 from opsarena.simulators.planner import Planner
 from opsarena.types import Bools, Entities, Floats, Ints, Observation, Scene, TextView
@@ -76,6 +76,9 @@ class Cloud(Simulator[CloudTask]):
 
     def text_view(self) -> TextView:
         return CloudText()
+
+    def other_text_views(self) -> dict[str, TextView]:
+        return {"terse": TerseCloudText(), "full": FullCloudText()}
 
 
 def _share_achieved(missed: Floats, possible: Floats) -> Floats:

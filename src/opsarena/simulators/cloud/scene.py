@@ -2,7 +2,8 @@
 
 from opsarena.envs.compiled import Record
 from opsarena.simulators.cloud.state import EMPTY, RUNNING, STOPPED
-from opsarena.simulators.cloud.text import NAMES, SIZES
+from opsarena.simulators.cloud.text import SIZES
+from opsarena.simulators.wording import NAMES
 from opsarena.types import Scene
 
 STATUSES = ("empty", "running", "stopped", "deleted")

@@ -38,7 +38,7 @@ from opsarena.simulators.delegation.state import (
     VERB_COUNT,
 )
 from opsarena.simulators.delegation.tasks import CLASSES, SLOTS, TASKS, DelegationTask
-from opsarena.simulators.delegation.text import DelegationText
+from opsarena.simulators.delegation.text import DelegationText, FullDelegationText, TerseDelegationText
 from opsarena.simulators.planner import Planner
 from opsarena.types import Bools, Entities, Floats, Ints, Observation, Scene, TextView
 
@@ -131,3 +131,6 @@ class Delegation(Simulator[DelegationTask]):
 
     def text_view(self) -> TextView:
         return DelegationText(self.bank.specialists)
+
+    def other_text_views(self) -> dict[str, TextView]:
+        return {"terse": TerseDelegationText(), "full": FullDelegationText(self.bank.specialists)}

@@ -23,7 +23,7 @@ from opsarena.simulators.gov.state import (
     VERB_COUNT,
 )
 from opsarena.simulators.gov.tasks import MOST_SERVICES, TASKS, GovTask
-from opsarena.simulators.gov.text import GovText
+from opsarena.simulators.gov.text import FullGovText, GovText, TerseGovText
 from opsarena.types import Bools, Entities, Floats, Ints, Observation, Scene, TextView
 
 # For each task, the levels that lead up to it: the shares of the easy, medium and hard tasks.
@@ -91,3 +91,7 @@ class Gov(Simulator[GovTask]):
 
     def text_view(self) -> TextView:
         return GovText([service.name for service in self.task.services])
+
+    def other_text_views(self) -> dict[str, TextView]:
+        names = [service.name for service in self.task.services]
+        return {"terse": TerseGovText(names), "full": FullGovText(names)}

@@ -23,7 +23,7 @@ from opsarena.simulators.sensors.state import (
     TARGET_FEATURES,
 )
 from opsarena.simulators.sensors.tasks import SENSOR_SLOTS, TARGET_SLOTS, TASKS, SensorsTask
-from opsarena.simulators.sensors.text import SensorsText
+from opsarena.simulators.sensors.text import FullSensorsText, SensorsText, TerseSensorsText
 from opsarena.types import Bools, Entities, Floats, Ints, Observation, Scene, TextView
 
 _CODEC = Codec(
@@ -82,3 +82,6 @@ class Sensors(Simulator[SensorsTask]):
 
     def text_view(self) -> TextView:
         return SensorsText()
+
+    def other_text_views(self) -> dict[str, TextView]:
+        return {"terse": TerseSensorsText(), "full": FullSensorsText()}

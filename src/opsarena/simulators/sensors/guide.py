@@ -17,7 +17,7 @@ from opsarena.simulators.sensors.state import (
     WORTH_SCALE,
     Seen,
 )
-from opsarena.simulators.sensors.text import NAMES, SENSORS
+from opsarena.simulators.sensors.text import SENSORS, TARGETS
 from opsarena.simulators.wording import listed
 from opsarena.types import Floats, Scene
 
@@ -71,9 +71,9 @@ class SensorsGuide(Guide):
         targets = self.env.observe().features[0, agent, OWN_FEATURES:].reshape(-1, TARGET_FEATURES)
         fields = []
         for index, (name, sensor) in enumerate(zip(SENSORS, self.state["sensors"], strict=True)):
-            choices = [Choice(_prospect(target, seen, index)) for target, seen in zip(NAMES, targets, strict=True)]
+            choices = [Choice(_prospect(target, seen, index)) for target, seen in zip(TARGETS, targets, strict=True)]
             if agent == COMMAND:
-                kept = "keep it idle" if sensor["claim"] == NONE else f"keep its claim on {NAMES[sensor['claim']]}"
+                kept = "keep it idle" if sensor["claim"] == NONE else f"keep its claim on {TARGETS[sensor['claim']]}"
                 fields.append(Field(f"command's order to {name}", [Choice(kept), *choices], start=PASS))
             else:
                 staying = PASS if sensor["target"] == NONE else FIRST_TARGET + int(sensor["target"])
@@ -83,7 +83,7 @@ class SensorsGuide(Guide):
     def say(self, agent: int, action: Floats) -> str:
         picks = zip(SENSORS[: self.env.task.sensors], OWNERS, map(int, action), strict=False)
         said = [
-            f"{sensor} idle" if pick == PASS else f"{sensor} to {NAMES[pick - FIRST_TARGET]}"
+            f"{sensor} idle" if pick == PASS else f"{sensor} to {TARGETS[pick - FIRST_TARGET]}"
             for sensor, owner, pick in picks
             if owner == agent or pick != PASS
         ]

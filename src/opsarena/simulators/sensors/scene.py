@@ -3,14 +3,14 @@
 from opsarena.envs.compiled import Record
 from opsarena.simulators.sensors.state import CONFLICTS, EMPTY, NONE, SETTLEMENTS
 from opsarena.simulators.sensors.tasks import KINDS
-from opsarena.simulators.sensors.text import NAMES, SENSORS
+from opsarena.simulators.sensors.text import SENSORS, TARGETS
 from opsarena.types import Scene
 
 
 def scene_of(post: Record) -> Scene:
     commanding = bool(post["commanding"])
     sensors = zip(SENSORS, post["sensors"][: post["task"]["sensors"]], strict=False)
-    targets = zip(NAMES, post["targets"], strict=True)
+    targets = zip(TARGETS, post["targets"], strict=True)
     return {
         "commanding": commanding,
         "sensors": [_sensor(name, sensor, commanding) for name, sensor in sensors],
@@ -25,7 +25,7 @@ def _sensor(name: str, sensor: Record, commanding: bool) -> Scene:
         "name": name,
         "working": bool(sensor["working"]),
         "position": float(sensor["position"]),
-        "target": None if slot == NONE else NAMES[slot],
+        "target": None if slot == NONE else TARGETS[slot],
         "conflicts": conflicts,
         "settlement": SETTLEMENTS[sensor["settlement"]] if conflicts else None,
     }

@@ -1,0 +1,140 @@
+"""On-policy distillation: the student plays, and learns its teacher's whole distribution in the states that it reaches.
+
+The loss is KL(teacher || student), exact over each field's choices or each token's vocabulary.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+from torch import Tensor
+
+from opsarena import ranks
+from opsarena.algos.learner import Learner, Setup
+from opsarena.algos.settings import DistilSettings
+from opsarena.envs.batch import BatchEnv
+from opsarena.envs.episode_stats import Episodes
+from opsarena.envs.players import user_player
+from opsarena.envs.text.batch import TextBatch
+from opsarena.errors import UsageError
+from opsarena.policies.base import Decisions, Terms
+from opsarena.policies.distribution import Distribution
+from opsarena.policies.settings import LanguageSettings, SamplerSettings
+from opsarena.policies.store import build_policy, policy_folder, read_policy, read_spec, require_fit
+from opsarena.rollouts.collector import NetworkCollector, collector_for
+from opsarena.rollouts.experts import Expert, NetworkExpert, RuleExpert
+from opsarena.rollouts.lessons import Teaching, taught_moves, taught_replies
+from opsarena.rollouts.rollout import minibatches
+
+if TYPE_CHECKING:
+    from opsarena.policies.llm.policy import LanguagePolicy
+
+FROM_THE_TEACHER = Terms(kl="teacher")
+
+
+class Distil(Learner[DistilSettings]):
+    adam_epsilon = 1e-8
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        speaks = isinstance(self.policy.spec.model, LanguageSettings)
+        self.sampler = (setup.sampler or SamplerSettings()).build(self.policy) if speaks else None
+        if self.policy.remembers and not speaks:
+            raise UsageError(
+                "algo=distil teaches single steps, so a network's memory would learn nothing. Use model=mlp."
+            )
+        self._teachers = self._language_teachers()  # in a list, so that Lightning leaves it alone
+        self.expert = None if self._teachers else self._expert()
+
+    def _language_teachers(self) -> "list[LanguagePolicy]":
+        settings, spec, device = self.settings, self.policy.spec, self.policy.device
+        folder = policy_folder(settings.run) if settings.run else None
+        if not (settings.teacher_model or (folder and read_spec(folder).model.kind == "language")):
+            return []
+        if not isinstance(spec.model, LanguageSettings) or settings.stride > 1:
+            raise UsageError("A language model can teach only another, and with algo.stride=1.")
+        if folder:
+            require_fit(folder, self.env)
+            if spec.spaces and (theirs := read_spec(folder).model.wording) != spec.model.wording:  # type: ignore[union-attr]
+                raise UsageError(
+                    f"The teacher reads the student's prompts, and was trained with model.view={theirs.view}, "
+                    f"model.history={theirs.history} and {'free' if theirs.free else 'constrained'} decoding. "
+                    "Use those."
+                )
+            teacher = read_policy(folder, device, spec.env)
+        else:
+            model = LanguageSettings(name=str(settings.teacher_model), reasoning=spec.model.reasoning)
+            teacher = build_policy(replace(spec, model=model, training=None), device)
+        teachers = [cast("LanguagePolicy", teacher.requires_grad_(False))]
+        cast("LanguagePolicy", self.policy).learn_from(*teachers)
+        return teachers
+
+    def _expert(self) -> Expert:
+        settings, env = self.settings, self.env
+        if isinstance(env, TextBatch) or self.policy.spec.writes:
+            raise UsageError(
+                "A reply that is written needs a language model as its teacher. Set algo.teacher to such a run, or "
+                "algo.teacher_model, or else use algo=sft."
+            )
+        if settings.run:
+            return NetworkExpert.load(env, settings.run, "algo.teacher")
+        rule = user_player(env, settings.function) if settings.function else _rules(env).get(settings.teacher)
+        if rule is None:
+            raise UsageError(
+                f"This environment has no {settings.teacher} to learn from. Set algo.teacher to a run or "
+                "module:function."
+            )
+        return RuleExpert(env, rule)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self.collector = collector_for(self.env, self.policy, self.seed, self.global_rank, sampler=self.sampler)
+        self.collector.expert = self.expert
+
+    def iterate(self) -> tuple[int, int, list[Episodes]]:
+        settings, collector, done = self.settings, self.collector, self.progress.iterations
+        self.env.note_progress(done, self.progress.fraction)
+        student_plays = int((done + 1) * settings.student_share) > int(done * settings.student_share)
+        one_update = settings.epochs == settings.minibatches == 1
+        teaching = Teaching(settings.rollout_steps, settings.stride, student_plays, one_update)
+        decisions: Decisions
+        if isinstance(collector, NetworkCollector):
+            decisions, advice = taught_moves(collector, teaching)
+        else:
+            decisions, advice = taught_replies(collector, teaching, next(iter(self._teachers), None)), None
+        for _ in range(settings.epochs):
+            for rows in minibatches(decisions, settings.minibatches, collector.generator):
+                self.learn(decisions.take(rows.to(self.device)), advice and advice.take(rows, self.device))
+        self.policy.update_statistics(decisions, ranks.total)
+        steps, fork_steps, finished = collector.take_counts()
+        return steps, fork_steps, finished if settings.student_share == 1 else []
+
+    def learn(self, batch: Decisions, advice: Distribution | None) -> None:
+        """The mean is over a written reply's tokens, and over whole actions otherwise."""
+        count = self.global_count(float(batch.lengths(self.device).sum()))
+        for kl, entropy, steps in self._divergences(batch, advice):
+            self.means.add(steps, teacher_kl=kl.detach(), student_entropy=entropy.detach())
+            self.accumulate(kl / count)
+        self.apply_gradients()
+
+    def _divergences(self, batch: Any, advice: Distribution | None) -> Iterator[tuple[Tensor, Tensor, float]]:
+        """For each microbatch: the KL and the student's entropy, summed over so many steps."""
+        for part in map(batch.take, self.microbatch_rows(batch, FROM_THE_TEACHER)):
+            if advice:
+                student = self.policy(part.inputs).distribution
+                kl, entropy = advice.kl(student), student.entropy()
+            else:
+                scores = self.policy.score(part, FROM_THE_TEACHER)
+                kl, entropy = cast(Tensor, scores.kl), scores.entropy
+            yield torch.sum(kl), torch.sum(entropy), float(part.lengths(self.device).sum())
+
+    def rank_state(self) -> dict[str, Any]:
+        return {"collector": self.collector.state_dict()}
+
+    def load_rank_state(self, state: dict[str, Any]) -> None:
+        self.collector.load_state_dict(state["collector"])
+
+
+def _rules(env: BatchEnv) -> dict[str, Any]:
+    return env.baselines() | {"planner": env.planner}

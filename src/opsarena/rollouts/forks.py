@@ -1,0 +1,98 @@
+"""What an action earns in a fork of its episode."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from opsarena.envs.baselines import baselines_of
+from opsarena.envs.batch import FORKS_AT_ONCE
+from opsarena.envs.text.batch import AnyBatch, TextBatch
+from opsarena.envs.text.view import TextViewBatch
+from opsarena.rollouts.collector import RolloutCollector
+from opsarena.rollouts.experts import NetworkExpert
+from opsarena.types import Floats, Ints
+
+
+class Branching(NamedTuple):
+    steps: int  # the states to branch from, in each environment
+    size: int | None  # of a group; None tries every legal action
+    horizon: int  # the steps over which a branch is scored, its own action included
+    continuation: str  # who plays the rest of those: "policy" or a baseline, unless the collector's expert is a network
+    gamma: float
+    one_update: bool = False  # the policy will not change before the loss is taken
+    futures: int = 1  # more than one are drawn afresh, and are the same for every action of a group
+    bootstrap: bool = False  # the expert's critic scores what lies past the horizon
+    stride: int = 1
+
+
+def continuations(env: AnyBatch) -> dict[str, Any]:
+    """The baselines that can play a fork on."""
+    inner = env.unwrapped
+    return inner.baselines() if isinstance(inner, TextBatch) else baselines_of(inner)
+
+
+def branch_returns(
+    collector: RolloutCollector,
+    branching: Branching,
+    played: Any,
+    lanes: Ints,
+    tried: Any,
+    policy_in: Callable[[Ints], Any],
+) -> Floats:
+    """Each lane's mean discounted return if it plays its one of `tried`, while the other agents keep `played`.
+
+    `policy_in` gives the policy's rule for forks of the environments that it is given.
+    """
+    env, (envs, agents) = collector.env, np.divmod(lanes, len(collector.env.agents))
+    first = played[envs]
+    first[np.arange(len(lanes)), agents] = tried
+    if isinstance(env, TextViewBatch) and branching.continuation != "policy":  # the forks need no words
+        env, first = env.env, env.translator.fork(envs).actions(env.env.observe().take(envs), first)
+    if branching.futures == 1:
+        return _played_out(collector, branching, env.fork(envs), envs, agents, first, policy_in)
+    total, seeds = np.zeros(len(lanes)), collector.rng.integers(2**62, size=(branching.futures, env.size))
+    for some in np.array_split(seeds, min(len(seeds), 1 + len(lanes) * len(seeds) // FORKS_AT_ONCE)):
+        each = np.tile(np.arange(len(lanes)), len(some))
+        fork = env.fork(envs[each])
+        fork.unwrapped.redraw(some[:, envs].ravel())
+        total += np.bincount(
+            each, _played_out(collector, branching, fork, envs[each], agents[each], first[each], policy_in)
+        )
+    return total / branching.futures
+
+
+@torch.no_grad()
+def _played_out(
+    collector: RolloutCollector,
+    branching: Branching,
+    fork: Any,
+    envs: Ints,
+    agents: Ints,
+    first: Any,
+    policy_in: Callable[[Ints], Any],
+) -> Floats:
+    """A critic scores an agent's first turn past the horizon, so the fork goes on until that comes."""
+    own, expert = (np.arange(len(envs)), agents), collector.expert
+    if isinstance(expert, NetworkExpert):
+        rule = expert.actor.fork(envs)
+    elif branching.continuation == "policy":
+        rule = policy_in(envs)
+    else:
+        rule = continuations(fork)[branching.continuation](fork, collector.rng)
+    returns, counting, step = np.zeros(len(envs)), np.ones(len(envs), dtype=np.bool_), 0
+    while (step < branching.horizon or branching.bootstrap) and (observation := fork.observe()).active.any():
+        if step >= branching.horizon:
+            assert isinstance(expert, NetworkExpert)
+            due = np.zeros_like(observation.active)
+            due[own] = counting & observation.active[own]
+            if due.any():
+                values = rule.values(observation, due)[:, 0].numpy() * expert.value_scale
+                returns[due[own]] += branching.gamma**step * values
+            if not (counting := counting & ~due[own] & observation.active.any(axis=1)).any():
+                break
+        rewards = collector.rewards(collector.step_fork(fork, rule(observation) if step else first))[own]
+        returns += branching.gamma**step * rewards * counting
+        step += 1
+    return returns

@@ -1,0 +1,80 @@
+"""The states that a student meets, each with what its teacher would do there."""
+
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opsarena.policies.base import Policy
+from opsarena.policies.distribution import Distribution
+from opsarena.policies.llm.samples import Completion, Request, Sample, Samples
+from opsarena.policies.llm.speaker import Speaker
+from opsarena.policies.networks.batch import Moves, PolicyBatch
+from opsarena.rollouts.collector import NetworkCollector, RolloutCollector
+from opsarena.types import Floats
+
+
+class Teaching(NamedTuple):
+    steps: int  # the states to learn from, in each environment
+    stride: int
+    student_plays: bool
+    one_update: bool  # the student will not change before the loss is taken
+
+
+@torch.no_grad()
+def taught_moves(collector: NetworkCollector, teaching: Teaching) -> tuple[Moves, Distribution]:
+    steps, actor = [], collector.actor
+    for _ in range(teaching.steps):
+        collector.move_on(teaching.stride)
+        advice, (inputs, actions, _) = collector.advice(), actor.act(collector.env.observe())
+        steps.append((inputs, actions, advice))
+        collector.step(collector.as_played((actions if teaching.student_plays else advice.choose(1, None))[:, 0]))
+    all_inputs, all_actions, all_advice = zip(*steps, strict=True)
+    return Moves(PolicyBatch.join(all_inputs), torch.cat(all_actions)), Distribution.join(all_advice)
+
+
+def taught_replies(collector: RolloutCollector, teaching: Teaching, teacher: Policy | None) -> Samples:
+    """Each listed reply holds the expert's odds. A `teacher` that is a language model reads the replies in the loss."""
+    samples: list[Sample] = []
+    reader = None
+    with collector.speaker() as student:
+        speaker = student if teaching.student_plays or teacher is None else Speaker(teacher, collector.generator)
+        for _ in range(teaching.steps):
+            collector.move_on(teaching.stride)
+            observation, advice = collector.env.observe(), None if teacher else collector.advice()
+            requests = student.requests(observation, observation.active)
+            if advice and not teaching.student_plays:
+                said = _said(collector, requests, advice)
+            else:
+                if teaching.student_plays and teaching.one_update and teaching.steps == 1:
+                    reader = student.sampler.read_with_gradients(requests)
+                said = speaker.sample(requests)
+            samples += _with_odds(collector, said, advice) if advice else said
+            collector.step(student.replies(said, observation.active))
+    return Samples(samples, np.arange(len(samples)), reader)
+
+
+def _said(collector: RolloutCollector, requests: list[Request], advice: Distribution) -> list[Sample]:
+    """The expert's likeliest actions, in the student's tokens."""
+    replies = collector.as_played(advice.choose(1, None)[:, 0])[collector.env.observe().active]
+    return [
+        Sample(request, Completion(request.trie.reply(reply.choices), [0.0], choices=reply.choices))  # type: ignore[union-attr]
+        for request, reply in zip(requests, replies, strict=True)
+    ]
+
+
+def _with_odds(collector: RolloutCollector, samples: list[Sample], advice: Distribution) -> list[Sample]:
+    taught = []
+    for row, (request, completion) in enumerate(samples):
+        grids = collector.env.translator.values[request.agent][len(advice.fields) :]
+        normals = zip(advice.mean[row], advice.log_std[row].exp(), grids, strict=True)
+        odds = [field[row].exp() for field in advice.fields] + [on_grid(*each) for each in normals]
+        taught.append(Sample(request, completion._replace(taught=[cast(Floats, each.numpy()) for each in odds])))
+    return taught
+
+
+def on_grid(mean: Tensor, std: Tensor, grid: Floats) -> Tensor:
+    """A Gaussian's mass that is nearest to each point. The ends take its tails, which the environment would clip."""
+    edges = torch.from_numpy((grid[1:] + grid[:-1]) / 2).float()
+    return torch.special.ndtr((edges - mean) / std).diff(prepend=torch.zeros(1), append=torch.ones(1))
