@@ -100,11 +100,15 @@ class RunFolder:
         return json.loads(read_text(path)) if path.exists() else None
 
     @property
+    def clip(self) -> Path:
+        return self.path / "clip.webp"
+
+    @property
     def findings(self) -> list[Path]:
         """What a test writes."""
         names: tuple[str, ...] = ("result.json", "episodes.csv", "comparison.png", "replay.json", "samples.txt")
         names += ("plan.csv", "plan_heuristic.csv")
-        return [self.path / name for name in names] + [self.completions, self.report]
+        return [self.path / name for name in names] + [self.clip, self.completions, self.report]
 
 
 def require_unused(run_dir: str | None) -> None:

@@ -198,9 +198,10 @@ def test_the_curriculum_level_reaches_the_episodes(name):
 
 
 @every_simulator
-def test_the_text_view_names_every_choice_and_follows_the_state(name):
+@pytest.mark.parametrize("wording", ["words", "terse", "full"])
+def test_a_text_view_names_every_choice_and_follows_the_state(name, wording):
     env = started(name)
-    view = env.text_view()
+    view = {"words": env.text_view(), **env.other_text_views()}[wording]
     for agent in range(len(env.spec.agents)):
         assert view.instruction(agent)
         replies = view.replies(agent)

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 from torch import Tensor
 
 from opsarena import ranks
-from opsarena.algos.advantages import centred
+from opsarena.algos.advantages import centred, exponentiated
 from opsarena.algos.algorithm import Algorithm
 from opsarena.algos.learner import Setup
 from opsarena.algos.settings import GRPOSettings
@@ -94,6 +94,8 @@ class GRPO(Algorithm[GRPOSettings]):
             variances = ranks.total(variances.sum()) / self.global_count(len(variances))
         if settings.scale != "none":
             advantages = advantages / (variances.sqrt() + 1e-4)
+        if settings.advantage_temperature:
+            advantages = exponentiated(advantages, groups.weights, settings.advantage_temperature)
         return advantages * ~tied  # what is left of a tie is rounding
 
     def weights(self, groups: Groups) -> tuple[Tensor, Tensor]:

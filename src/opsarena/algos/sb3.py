@@ -37,7 +37,8 @@ class CollectorVecEnv(VecEnv):
         spec = policy.env_spec
         actions: spaces.Space = spaces.MultiDiscrete(list(spec.choices) or [1])
         if spec.low:
-            actions = spaces.Box(-UNBOUNDED, UNBOUNDED, (len(spec.low),))
+            bound = 1.0 if policy.spec.squashed else UNBOUNDED
+            actions = spaces.Box(-bound, bound, (len(spec.low),))
         elif len(spec.choices) == 1:
             actions = spaces.Discrete(spec.choices[0])
         super().__init__(collector.env.size, spaces.Box(-np.inf, np.inf, (spec.features,)), actions)

@@ -4,13 +4,26 @@ import re
 from dataclasses import field
 from typing import Annotated, ClassVar
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from opsarena.parts import Named, Part
-from opsarena.settings import LARGEST_SIZE, Count, Factor, NonNegative, Positive, Share, Size, one_of, settings, up_to
+from opsarena.settings import (
+    LARGEST_SIZE,
+    Count,
+    Factor,
+    Natural,
+    NonNegative,
+    Positive,
+    Share,
+    Size,
+    one_of,
+    settings,
+    up_to,
+)
 
 Schedule = Annotated[str, one_of("constant", "linear", "cosine")]  # the last two end at zero
 Stride = Annotated[Count, up_to(1000)]
+LearningRate = Annotated[Positive, up_to(1000)]
 
 CONTINUATIONS = ("noop", "random", "heuristic", "policy")
 MOST_FUTURES = 4096
@@ -30,12 +43,14 @@ class AlgoSettings(Part):
         "sft": "opsarena.algos.sft.SFT",
         "distil": "opsarena.algos.distil.Distil",
         **dict.fromkeys(("sb3_maskable", "sb3_recurrent"), "opsarena.algos.sb3.SB3"),
+        "sb3_qrdqn": "opsarena.algos.off_policy.QRDQN",
+        "sb3_tqc": "opsarena.algos.off_policy.TQC",
     }
 
     name: str
     envs: Size = 16  # on each rank
     epochs: Size = 4  # passes over each rollout
-    learning_rate: Annotated[Positive, up_to(1000)] = 3e-4
+    learning_rate: LearningRate = 3e-4
     learning_rate_schedule: Schedule = "linear"
     max_grad_norm: Positive = 0.5
     temperature: Annotated[Positive, AfterValidator(_not_too_cold)] = 1.0
@@ -60,7 +75,12 @@ class AlgoSettings(Part):
 
     @property
     def resumable(self) -> bool:
-        return True
+        return not self.name.startswith("sb3")
+
+    @property
+    def masks(self) -> bool:
+        """Whether its policy is kept to the legal actions."""
+        return self.name == "sb3_maskable" or not self.name.startswith("sb3")
 
     def values(self, costs: int) -> int:
         """The critic's outputs, where so many costs have limits."""
@@ -142,9 +162,54 @@ class SB3Settings(PPOSettings):
     name: Annotated[str, one_of("sb3_maskable", "sb3_recurrent")] = "sb3_maskable"
     rollout_steps: Size = 128
 
-    @property
-    def resumable(self) -> bool:
-        return False
+
+@settings
+class OffPolicySettings(AlgoSettings):
+    """Stable-Baselines3's own keys. An iteration is a whole number of its rounds of playing and updating."""
+
+    envs: Size = 1
+    epochs: Annotated[int, Field(ge=1, le=1)] = 1
+    learning_rate_schedule: Schedule = "constant"
+    gamma: Share = 0.99
+    buffer_size: Count = 100_000
+    learning_starts: Natural = 1000  # steps of random play
+    batch_size: Size = 64
+    train_freq: Size = 256  # steps of each environment in a round
+    gradient_steps: Size = 128  # and its updates
+    n_quantiles: Annotated[Count, up_to(1000)] = 10
+    illegal_penalty: NonNegative = 0.1  # in training only
+
+
+@settings
+class QRDQNSettings(OffPolicySettings):
+    name: Annotated[str, one_of("sb3_qrdqn")] = "sb3_qrdqn"
+    learning_rate: LearningRate = 2.3e-3
+    max_grad_norm: Positive | None = None  # type: ignore[assignment]
+    target_update_interval: Count = 10  # steps
+    exploration_fraction: Annotated[Share, Field(gt=0)] = 0.16  # of training, over which epsilon falls from 1
+    exploration_final_eps: Share = 0.04
+
+
+@settings
+class TQCSettings(OffPolicySettings):
+    name: Annotated[str, one_of("sb3_tqc")] = "sb3_tqc"
+    learning_rate: LearningRate = 1e-3
+    max_grad_norm: Positive | None = None  # type: ignore[assignment]
+    buffer_size: Count = 1_000_000
+    learning_starts: Natural = 100
+    batch_size: Size = 256
+    train_freq: Size = 1
+    gradient_steps: Size = 1
+    n_quantiles: Annotated[Count, up_to(1000)] = 25
+    top_quantiles_to_drop_per_net: Natural = 2
+    tau: Share = 0.005
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_grad_norm:
+            raise ValueError("TQC does not clip its gradients, so leave algo.max_grad_norm out")
+        if self.top_quantiles_to_drop_per_net >= self.n_quantiles:
+            raise ValueError("algo.top_quantiles_to_drop_per_net must be below algo.n_quantiles")
 
 
 def _group_size(size: int | str) -> int | str:
@@ -165,6 +230,7 @@ class GRPOSettings(RLSettings):
     futures: Annotated[Count, up_to(MOST_FUTURES)] = 1  # over which a branch's return is averaged, on a simulator
     stride: Stride = 1  # the policy is asked at every so many steps, and the continuation plays those between
     scale: Annotated[str, one_of("batch", "group", "none")] = "batch"
+    advantage_temperature: Factor | None = None  # if given, the scaled advantages are exponentiated at it
     baseline: Annotated[str, one_of("mean", "leave_one_out")] = "mean"
     credit: Annotated[str, one_of("episode", "turn")] = "episode"  # for episode groups: the return, or what follows
     # These three are for written replies. The ratio is each token's own, their geometric mean, or their product.
@@ -276,4 +342,6 @@ ALGORITHMS: dict[str, type[AlgoSettings]] = {
     "distil": DistilSettings,
     "sb3_maskable": SB3Settings,
     "sb3_recurrent": SB3Settings,
+    "sb3_qrdqn": QRDQNSettings,
+    "sb3_tqc": TQCSettings,
 }

@@ -1,6 +1,7 @@
 """Translate between Gymnasium's spaces and the flat vectors that policies use."""
 
 import math
+import string
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -33,6 +34,16 @@ def leaves(space: Space, allow_text: bool = False) -> Iterator[Space]:
             "Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple. An observation may also hold Text, "
             "and an action may be a single Text."
         )
+
+
+def with_plain_text(space: Space) -> Space:
+    """With `Text` for any other space of strings, such as MiniGrid's missions."""
+    if isinstance(space, Dict):
+        return Dict([(key, with_plain_text(part)) for key, part in space.items()])
+    if isinstance(space, Tuple):
+        return Tuple(map(with_plain_text, space))
+    is_strings = not isinstance(space, Text) and getattr(space.dtype, "kind", None) == "U"
+    return Text(MOST_VALUES, min_length=0, charset=string.printable) if is_strings else space
 
 
 def leaf_values(space: Space, value: Any) -> Iterator[Any]:
@@ -98,7 +109,7 @@ class Codec:
     """One agent's observations, masks and actions, to and from their flat form. Text travels beside the features."""
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
-        self.observation_space = observation_space
+        self.observation_space = observation_space = with_plain_text(observation_space)
         self.action_space = action_space
         self.mask_in_observation = isinstance(observation_space, Dict) and MASK_KEY in observation_space.spaces
         self.seen_space = observation_space  # without any mask

@@ -39,6 +39,7 @@ class PolicySpec:
     temperature: float = 1.0
     masked: bool = True  # false for a policy that was trained without masks
     training: Training | None = None  # None if it is only to play. It is not saved
+    squashed: bool = False  # its continuous outputs pass through tanh
 
     @property
     def writes(self) -> bool:

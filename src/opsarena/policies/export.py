@@ -19,6 +19,8 @@ from opsarena.policies.store import read_policy, read_spec
 def write_onnx(folder: Path, out: Path, agent: str | None) -> None:
     if (spec := read_spec(folder)).model.kind == "language":
         raise UsageError("format=onnx is for networks. For a language model, use format=merged.")
+    if spec.spaces and spec.spaces.texts:
+        raise UsageError("format=onnx cannot take a policy that reads text. Use load_policy, or MLflow's model.")
     require_extra("onnx", "onnxscript")
     policy = read_policy(folder)
     assert isinstance(policy, NetworkPolicy)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Dict, MultiBinary, Space, Tuple
+from gymnasium.spaces import Box, Dict, MultiBinary, Space, Text, Tuple
 from torch import Tensor, nn
 
 from opsarena.envs.spaces import MASK_KEY, Codec, field_sizes
@@ -13,6 +13,7 @@ from opsarena.policies.distribution import IMPOSSIBLE
 from opsarena.policies.networks.policy import NetworkPolicy
 
 Tensors = dict[str, Tensor]
+WORDS = "words"  # the input that holds an observation's texts, once they are hashed
 
 
 def named_leaves(space: Space, name: str) -> Iterator[tuple[str, Any]]:
@@ -28,7 +29,9 @@ class TensorSpaces:
 
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
-        self.observations = dict(named_leaves(codec.seen_space, "observation"))
+        leaves = dict(named_leaves(codec.seen_space, "observation"))
+        self.texts = [name for name, leaf in leaves.items() if isinstance(leaf, Text)]
+        self.observations = {name: leaf for name, leaf in leaves.items() if name not in self.texts}
         self.actions = dict(named_leaves(codec.action_space, "action"))
 
     def blanks(self, rows: int) -> Tensors:
@@ -53,7 +56,7 @@ class TensorSpaces:
                 parts += [
                     values[:, field, None] == torch.arange(start, start + size) for field, (start, size) in fields
                 ]
-        return torch.cat([part.float() for part in parts], dim=1)
+        return torch.cat([part.float() for part in parts], dim=1) if parts else inputs[WORDS][:, :0].float()
 
     def outputs(self, actions: Tensor) -> Tensors:
         """From the agent's own flat actions: its choices, and then its continuous values."""
@@ -80,12 +83,15 @@ class PortableNetwork(nn.Module):
 
     def blanks(self, rows: int) -> Tensors:
         memory = {"memory": torch.zeros(rows, self.policy.actor_memory)} if self.policy.remembers else {}
-        return self.spaces.blanks(rows) | memory
+        words = {WORDS: torch.zeros(rows, layout.word_bytes)} if (layout := self.policy.layout) and layout.texts else {}
+        return self.spaces.blanks(rows) | words | memory
 
     def forward(self, inputs: Tensors) -> Tensors:
         policy, codec, env_spec, extras = self.policy, self.spaces.codec, self.policy.env_spec, {}
         features = nn.functional.pad(self.spaces.features(inputs), (0, env_spec.features - len(codec.measured)))
         features = policy.normalised(features)
+        if self.spaces.texts:
+            features = torch.cat([features, inputs[WORDS]], dim=1)
         if policy.identities:
             identity = (torch.arange(policy.identities) == self.agent).float()
             features = torch.cat([identity.expand(features.shape[0], -1), features], dim=1)
@@ -94,7 +100,7 @@ class PortableNetwork(nn.Module):
             outputs, extras["next_memory"] = network(features, inputs["memory"])
         else:
             outputs = network(features)
-        amounts = (policy.centre + policy.half_range * outputs[:, env_spec.mask_size :])[:, : len(codec.low)]
+        amounts = policy.in_units(outputs[:, env_spec.mask_size :])[:, : len(codec.low)]
         if not codec.choices:
             return self.spaces.outputs(amounts) | extras
 

@@ -13,6 +13,14 @@ Tokens = Annotated[Count, up_to(10**12)]
 
 
 @settings
+class EncoderSettings:
+    channels: Annotated[list[Size], Field(min_length=1)] = field(default_factory=lambda: [16, 32, 64])  # in each layer
+    picture_features: Size = 128  # that a picture is encoded as
+    text_features: Size = 16
+    words: Size = 32  # the most in one text
+
+
+@settings
 class NetworkSettings(Part):
     built_in: ClassVar = {
         "mlp": "opsarena.policies.networks.mlp.Mlp",
@@ -28,9 +36,16 @@ class NetworkSettings(Part):
     initial_std: Positive = 0.6  # of continuous actions, where their bounds are -1 and 1
     share_parameters: bool = True  # among agents
     central_critic: bool = False  # it sees every agent's observation
+    encoder: EncoderSettings | None = None  # of pictures and text; None reads a picture as a vector
 
     def __post_init__(self) -> None:
         self.kind = self.named(self.kind)
+        if self.encoder and self.central_critic:
+            raise ValueError("model.central_critic reads vectors, so it needs model.encoder=null")
+
+    @property
+    def label(self) -> str:
+        return f"cnn and {self.kind}" if self.encoder else str(self.kind)
 
 
 @settings

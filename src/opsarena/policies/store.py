@@ -44,6 +44,7 @@ def save_policy(policy: Policy, folder: Path, **notes: Any) -> None:
         "values": spec.values,
         "temperature": spec.temperature,
         "masked": spec.masked,
+        "squashed": spec.squashed,
         "agents": spec.agents,
         "spaces": spec.spaces and spaces_to_json(spec.spaces),
     }
@@ -81,6 +82,7 @@ def read_spec(folder: Path) -> PolicySpec:
             values=int(manifest["values"]),
             temperature=float(manifest["temperature"]),
             masked=bool(manifest["masked"]),
+            squashed=bool(manifest.get("squashed")),
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise _damaged(path, error) from error
@@ -135,15 +137,16 @@ def saved_weights(policy: Policy, folder: Path) -> dict[str, torch.Tensor]:
 
 def require_fit(folder: Path, env: AnyBatch) -> None:
     """Refuse a saved policy that was made for other observations, actions or agents."""
+    saved = read_spec(folder)
 
     def shape(spaces: Spaces) -> str:
         env_spec = spaces.spec
         return (
             f"{len(env_spec.agents)} agent(s), {env_spec.features} features, "
+            f"{f'{spaces.texts} text(s), ' * bool(spaces.texts and saved.model.kind != 'language')}"
             f"choices {list(env_spec.choices)} and {len(env_spec.low)} continuous actions"
         )
 
-    saved = read_spec(folder)
     if saved.spaces and not isinstance(env, TextBatch):
         if shape(saved.spaces) != shape(env.spaces):
             raise UsageError(

@@ -1,5 +1,6 @@
 """HTML. Every value is escaped on its way into a template, so users' and models' text stays text."""
 
+from base64 import b64encode
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -60,12 +61,14 @@ def write_run_report(
     replay: Replay | None,
     conversations: list[Problem] | None = None,
     players: Mapping[str, str] | None = None,
+    clip: Path | None = None,
 ) -> None:
     """`players` says what the rows of the table are, where the standing baselines' descriptions do not."""
     comparison = result and charts.interval_chart(headline(result), result["measure"])
     shown = {"training": charts.training_charts(series), "replay": replay, "conversations": conversations}
     legend = described(result["policies"] if result else (), players or {})
-    write_page(path, "run.html", title=title, result=result, comparison=comparison, players=legend, **shown)
+    film = b64encode(clip.read_bytes()).decode() if clip and clip.exists() else None
+    write_page(path, "run.html", title=title, result=result, comparison=comparison, players=legend, clip=film, **shown)
 
 
 def write_sweep_report(

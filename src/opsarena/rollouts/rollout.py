@@ -41,7 +41,7 @@ def collect(collector: RolloutCollector, steps: int | None, costs: Sequence[str]
     """
     if isinstance(collector, NetworkCollector):
         actor, observation = collector.actor, collector.env.observe()
-        player = Recording(actor) if actor.policy.remembers else FastActor(actor.policy, observation, collector.rng)
+        player = FastActor(actor.policy, observation, collector.rng) if actor.policy.plain else Recording(actor)
         return _collect(collector, player, actor.values, steps, costs)
     with collector.speaker() as speaker:
         recording = TextRecording(speaker, repeats if collector.takes_text else None)
@@ -86,7 +86,7 @@ def _collect(
         done=np.repeat([step.done for step in played], len(env.agents), axis=1),
         bootstraps=_by_lane([bootstraps.get(number, nothing) for number in range(len(seen))]),
     )
-    return _in_sequences(rollout) if isinstance(player, Recording) else rollout
+    return _in_sequences(rollout) if isinstance(player, Recording) and collector.policy.remembers else rollout
 
 
 def minibatches(decisions: Decisions, count: int, generator: torch.Generator) -> list[Tensor]:

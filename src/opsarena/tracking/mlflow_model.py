@@ -21,7 +21,7 @@ from opsarena.parts import trusting
 from opsarena.policies.agent import Agent
 from opsarena.policies.base import PolicySpec
 from opsarena.policies.networks.policy import NetworkPolicy
-from opsarena.policies.portable import PortableNetwork, Tensors, TensorSpaces
+from opsarena.policies.portable import WORDS, PortableNetwork, Tensors, TensorSpaces
 from opsarena.policies.store import read_notes, read_policy, read_spec
 
 NAME = "model"
@@ -72,17 +72,18 @@ def signature_of(folder: Path) -> ModelSignature:
     else:
         network = PortableNetwork(read_policy(folder), 0)  # type: ignore[arg-type]
         outputs = network(blanks := network.blanks(1))
-    return ModelSignature(_schema(blanks), _schema(outputs), params)
+    texts = [TensorSpec(np.dtype(str), (-1,), name) for name in TensorSpaces(first).texts]
+    return ModelSignature(Schema([*_specs(blanks), *texts]), Schema([*_specs(outputs)]), params)
 
 
-def _schema(tensors: Tensors) -> Schema:
-    arrays = {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
-    return Schema([TensorSpec(array.dtype, (-1, *array.shape[1:]), name) for name, array in arrays.items()])
+def _specs(tensors: Tensors) -> list[TensorSpec]:
+    arrays = {name: tensor.numpy(force=True) for name, tensor in tensors.items() if name != WORDS}
+    return [TensorSpec(array.dtype, (-1, *array.shape[1:]), name) for name, array in arrays.items()]
 
 
 def _converses(spec: PolicySpec) -> bool:
-    """Whether it is served messages: tensors can carry neither text nor a language model's past turns."""
-    return not spec.spaces or bool(spec.spaces.texts or (spec.model.kind == "language" and spec.model.history))  # type: ignore[union-attr]
+    """Whether it is served messages, as a language model is that reads text or its past turns."""
+    return not spec.spaces or (spec.model.kind == "language" and bool(spec.spaces.texts or spec.model.history))  # type: ignore[union-attr]
 
 
 class ServedPolicy:
@@ -102,9 +103,12 @@ class ServedPolicy:
         assert self.spec.spaces
         spaces = TensorSpaces(codec := self.spec.spaces.codecs[index])
         if not isinstance(inputs, dict):
-            inputs = dict.fromkeys(spaces.observations, inputs)  # MLflow unwraps a lone tensor
-        tensors = {name: torch.tensor(np.asarray(value)) for name, value in inputs.items()}
+            inputs = dict.fromkeys([*spaces.observations, *spaces.texts], inputs)  # MLflow unwraps a lone tensor
+        tensors = {name: torch.tensor(np.asarray(value)) for name, value in inputs.items() if name not in spaces.texts}
         if isinstance(self.policy, NetworkPolicy):
+            if (layout := self.policy.layout) and layout.texts:
+                words = layout.hashed(zip(*(inputs[name] for name in spaces.texts), strict=True))
+                tensors[WORDS] = torch.from_numpy(words).view(-1, layout.word_bytes)
             blanks = self.networks[index].blanks(1)
             outputs = self.networks[index]({name: tensors[name].to(blank.dtype) for name, blank in blanks.items()})
         else:

@@ -51,9 +51,9 @@ def training_env(config: RunConfig) -> AnyBatch:
 
 def initial_policy(config: RunConfig, env: AnyBatch, device: torch.device) -> Policy:
     algo, spaces = config.algo, None if isinstance(env, TextBatch) else env.spaces
-    values, masked = algo.values(len(limits_of(env, algo.cost_limits))), algo.name != "sb3_recurrent"
-    spec = PolicySpec(config.model, config.env, spaces, env.agents, values, algo.temperature, masked)
-    return build_policy(replace(spec, training=_training(config)._replace(new=True)), device, config.seed)
+    values, training = algo.values(len(limits_of(env, algo.cost_limits))), _training(config)._replace(new=True)
+    spec = PolicySpec(config.model, config.env, spaces, env.agents, values, algo.temperature, algo.masks, training)
+    return build_policy(replace(spec, squashed=algo.name == "sb3_tqc"), device, config.seed)
 
 
 def first_policy(config: RunConfig, folder: RunFolder) -> Policy:
@@ -92,6 +92,8 @@ def warm_weights(policy: Policy, env: AnyBatch, init_from: str) -> dict[str, Ten
         for key in ("kind", "activation", "lora", "share_parameters")
     ):
         raise problem
+    if read_spec(source).squashed:
+        raise UsageError(f"init_from={source} squashes its actions, as only algo=sb3_tqc does. Use algo=distil on it.")
     if (
         policy.spec.spaces
         and read_spec(source).spaces

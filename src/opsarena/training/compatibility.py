@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
-from opsarena.algos.settings import CONTINUATIONS
+import numpy as np
+
+from opsarena.algos.settings import CONTINUATIONS, OffPolicySettings
 from opsarena.envs.batch import BatchEnv
 from opsarena.envs.limits import limits_of
 from opsarena.envs.settings import WORDS
@@ -98,8 +100,8 @@ def _require_array_fit(config: RunConfig, env: BatchEnv) -> None:
         "A network with a memory must see every step, so it needs algo.stride=1.",
     )
     _refuse_if(
-        model.kind != "language" and env.spaces.texts,
-        "Text observations need a language model, such as model=smollm2_135m.",
+        model.kind != "language" and env.spaces.texts and not model.encoder,
+        "Text observations need a language model, such as model=smollm2_135m; or for short ones, model=cnn.",
     )
     _refuse_if(
         model.kind == "language" and not free_text and (model.top_k or model.reasoning),
@@ -124,14 +126,20 @@ def _require_array_fit(config: RunConfig, env: BatchEnv) -> None:
 
 def _require_sb3_fit(config: RunConfig, env: BatchEnv) -> None:
     name, algo, spec = config.algo.name, config.algo, env.spec
-    maskable = name == "sb3_maskable"
-    kind = "mlp" if maskable else "lstm"
+    kind, off_policy = "lstm" if name == "sb3_recurrent" else "mlp", isinstance(algo, OffPolicySettings)
+    boxed = spec.low and not spec.choices and np.isfinite([spec.low, spec.high]).all()
     for problem, lack in [
-        (config.model.kind != kind, f"any model but model={kind}"),
+        (config.model.kind != kind or config.model.encoder, f"any model but model={kind}"),
         (len(spec.agents) > 1, "several agents"),
-        (maskable and spec.low, "continuous actions"),
+        (name == "sb3_maskable" and spec.low, "continuous actions"),
+        (name == "sb3_qrdqn" and not spec.one_choice, "any actions but Discrete ones"),
+        (name == "sb3_tqc" and not boxed, "any actions but continuous ones, with finite bounds"),
+        (off_policy and getattr(config.model, "normalise_observations", False), "model.normalise_observations"),
         (spec.low and spec.choices, "actions that mix choices with continuous values"),
-        (algo.kl_penalty or algo.clip_high or algo.temperature != 1, "kl_penalty, clip_high or temperature"),
+        (
+            algo.temperature != 1 or (not off_policy and (algo.kl_penalty or algo.clip_high)),
+            "kl_penalty, clip_high or temperature",
+        ),
         (config.init_from, "init_from"),
     ]:
         _refuse_if(problem, f"algo={name} does not support {lack}. Use algo=ppo.")

@@ -128,7 +128,7 @@ class RunConfig:
 
     @property
     def label(self) -> str:
-        model = Path(self.model.name).name if self.model.kind == "language" else self.model.kind
+        model = Path(self.model.name).name if self.model.kind == "language" else self.model.label
         return f"{self.algo.label} with {model} on {self.env.label}"
 
 

@@ -5,9 +5,12 @@ from itertools import pairwise
 
 import torch
 
+from opsarena.algos.settings import OffPolicySettings
 from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.memory import available, too_large
-from opsarena.policies.settings import NetworkSettings
+from opsarena.policies.networks.encoders import convolutions, encoded_size
+from opsarena.policies.networks.layout import Layout
+from opsarena.policies.settings import EncoderSettings, NetworkSettings
 from opsarena.training.assembly import training_env
 from opsarena.training.config import RunConfig
 from opsarena.training.devices import processes_of
@@ -60,16 +63,33 @@ def estimate(config: RunConfig, env: AnyBatch) -> tuple[float, float]:
     towers = 1 + bool(algo.values(0))
     team = agents * spec.features * (model.central_critic and agents > 1 and towers > 1)
     outputs = spec.mask_size + len(spec.low)
-    actor, activations = _network(model, spec, spec.features, outputs)
-    critic = _network(model, spec, spec.features + team, 1)[0] * (towers - 1)
-    weights = (actor + critic) * (1 if model.share_parameters else agents) * WEIGHT
+    layout = model.encoder and Layout(env.spaces, model.encoder.words)
+    inputs, encoders, encoding = _encoders(layout, model.encoder) if layout else (spec.features, 0, 0)
+    actor, activations = _network(model, spec, inputs, outputs)
+    critic = _network(model, spec, inputs + team, 1)[0] * (towers - 1)
+    weights = (actor + critic + towers * encoders) * (1 if model.share_parameters else agents) * WEIGHT
+    if isinstance(algo, OffPolicySettings):  # each step keeps two observations
+        return weights, FLOAT * 2 * spec.features * min(algo.buffer_size, config.total_steps or algo.buffer_size)
 
     kept = ROW + FLOAT * (spec.features + team) + spec.mask_size
     # At its end a rollout is joined, normalised and scored as a whole. An update has a minibatch's activations.
     scoring = FLOAT * (2 * spec.features + team + 3 * outputs + (towers - 1) * activations)
+    if layout:  # it is scored step by step
+        scoring = kept = kept - (FLOAT - 1) * layout.pixels + layout.word_bytes
+        activations += encoding
     updating = FLOAT * (2 * spec.features + 4 * outputs + (towers + 1) * activations) / getattr(algo, "minibatches", 1)
     group = (spec.mask_size // 4 if algo.group_size == "all" else algo.group_size) if branches else 0
     return weights, rows * (kept + max(scoring, updating) + 8 * FLOAT * group) + lanes * group * agents * kept
+
+
+def _encoders(layout: Layout, settings: EncoderSettings) -> tuple[int, int, int]:
+    """Their outputs, their weights, and the activations of one row."""
+    weights, activations = 0, layout.word_bytes * settings.text_features
+    for layers in (convolutions(part, settings) for part in layout.parts if part.shape):
+        weights += sum(each.inputs * each.outputs * each.kernel**2 for each in layers)
+        weights += layers[-1].outputs * layers[-1].places * settings.picture_features
+        activations += sum(each.outputs * each.places for each in layers)
+    return encoded_size(layout, settings), weights, activations
 
 
 def _network(model: NetworkSettings, spec: EnvSpec, inputs: int, outputs: int) -> tuple[int, int]:
@@ -91,4 +111,5 @@ def _require_memory(config: RunConfig, env: AnyBatch, device: torch.device) -> N
     ranks = processes_of(config.trainer) if device.type == "cpu" else 1  # that share the device
     if (needed := ranks * (weights + iteration)) > (free := available(device)):
         keys = "model.hidden or model.memory" if weights > iteration else "algo.envs or algo.rollout_steps"
+        keys = "algo.buffer_size" if isinstance(config.algo, OffPolicySettings) and weights <= iteration else keys
         raise too_large("This run", needed, free, device, f"Lower {keys}, or shrink the observations.")

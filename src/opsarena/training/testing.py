@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -25,6 +26,7 @@ from opsarena.policies.networks.sb3_zip import SB3Zip
 from opsarena.policies.players import as_player
 from opsarena.policies.store import read_notes, require_fit
 from opsarena.report.backtest import backtest_tables, run_backtest
+from opsarena.report.clip import write_clip
 from opsarena.report.conversations import conversations_as_text, side_by_side
 from opsarena.report.images import draw_comparison
 from opsarena.report.pages import headline, write_run_report
@@ -117,7 +119,7 @@ def run_test(comparison: Comparison, out: RunFolder, logger: RunLogger, device: 
     with closing(open_evaluator(comparison, device)) as evaluator:
         on_text = isinstance(evaluator.env, TextBatch)
         for name, saved in comparison.policies().items():
-            played[name], take = _test_saved(evaluator, name, saved, replay=name == "trained" and not on_text)
+            played[name], take = _test_saved(evaluator, name, saved, out if name == "trained" and not on_text else None)
             takes |= {name: take} if take else {}
         played |= {name: evaluator.test_baseline(name) for name in evaluator.baselines}
         if not on_text:
@@ -164,19 +166,23 @@ def run_test(comparison: Comparison, out: RunFolder, logger: RunLogger, device: 
     draw_comparison(out.path / "comparison.png", {f"{result['env']}: test {result['measure']}": headline(result)})
     series = read_series(subject.metrics) if subject else {}
     title = _title(comparison, config)
-    write_run_report(out.report, title, result, series, replay, conversations, comparison.players())
+    write_run_report(out.report, title, result, series, replay, conversations, comparison.players(), out.clip)
     logger.upload(*out.findings, out.metrics)
     return result
 
 
-def _test_saved(evaluator: Evaluator, name: str, saved: Path | SB3Zip, replay: bool) -> tuple[Episodes, Take | None]:
+def _test_saved(
+    evaluator: Evaluator, name: str, saved: Path | SB3Zip, shown_in: RunFolder | None
+) -> tuple[Episodes, Take | None]:
     """The policy is freed on return, so that one is in memory at a time."""
-    if isinstance(saved, SB3Zip):
-        return evaluator.test(name, saved.player), first_episode(
-            evaluator, saved.player(evaluator.settings.mode)
-        ) if replay else None
-    policy = evaluator.load(saved)
-    return evaluator.test(name, partial(as_player, policy)), first_episode(evaluator, policy) if replay else None
+    policy = None if isinstance(saved, SB3Zip) else evaluator.load(saved)
+    in_mode: Any = saved.player if isinstance(saved, SB3Zip) else partial(as_player, policy)
+    episodes, player = evaluator.test(name, in_mode), in_mode(evaluator.settings.mode)
+    if not shown_in:
+        return episodes, None
+    take = first_episode(evaluator, policy or player)
+    write_clip(shown_in.clip, evaluator, player)
+    return episodes, take
 
 
 def _title(comparison: Comparison, config: RunConfig | None) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from opsarena.envs import intake
 from opsarena.envs.adapters.base import Frames
+from opsarena.envs.adapters.gym import GymAdapter
 from opsarena.envs.adapters.local import Adapters, Order, open_adapter
 from opsarena.envs.adapters.settings import AdapterSettings
 from opsarena.envs.adapters.workers import Workers
@@ -59,6 +60,7 @@ class AdapterBatch(BatchEnv):
         sample = open_adapter(settings)
         sample.close()
         self.spaces = sample.spaces
+        self.renders = isinstance(sample, GymAdapter) and "rgb_array" in sample.env.metadata.get("render_modes", ())
         self._time_limit = settings.max_episode_steps or sample.time_limit or DEFAULT_TIME_LIMIT
         self._warn_of_limit = not (settings.max_episode_steps or sample.time_limit)
         if settings.noop_action is not None:
@@ -192,6 +194,10 @@ class AdapterBatch(BatchEnv):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._restore(state["seeds"], state["histories"], state["features"], state["active"], state.get("texts"))
+
+    def instance(self, row: int) -> Any:
+        """The Gymnasium environment that plays in a row, where there are no workers."""
+        return self._adapters.adapters[row].env  # type: ignore[union-attr]
 
     def global_state(self) -> Any:
         """Of `random` and `np.random`, wherever the environments run."""

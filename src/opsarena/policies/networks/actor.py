@@ -33,8 +33,12 @@ class Actor:
             lanes = np.flatnonzero(who)
             features, mask, memory = features[lanes], mask[lanes], memory[lanes]
         team = observation.features.reshape(len(who), -1)[envs] if self.policy.sees_team else features[:, :0]
+        packed: Ints = np.empty((len(envs), 0), dtype=np.uint8)
+        if layout := self.policy.layout:
+            features, packed = layout.packed(features, () if observation.texts is None else observation.texts[who])
         return PolicyBatch(
             features=torch.from_numpy(features).to(device),
+            packed=torch.from_numpy(packed).to(device),
             mask=torch.from_numpy(mask).to(device),
             agent=torch.from_numpy(agents.copy()).to(device),
             team=torch.from_numpy(team).to(device),

@@ -18,7 +18,8 @@ class PolicyBatch(NamedTuple):
     recurrent policy reads `memory` at those rows only, and carries it through the rest.
     """
 
-    features: Tensor  # [rows, features]
+    features: Tensor  # [rows, features], less any that are in `packed`
+    packed: Tensor  # [rows, bytes]: the pictures and the words, for a policy with encoders
     mask: Tensor  # [rows, mask_size]
     agent: Tensor  # [rows]
     team: Tensor  # [rows, agents * features] for a central critic, or else [rows, 0]

@@ -1,4 +1,4 @@
-"""A network that has no memory, sampling its actions with as few PyTorch calls as it can.
+"""A plain network, sampling its actions with as few PyTorch calls as it can.
 
 On a small batch each call costs more than its arithmetic. So only the layers run in PyTorch, the steps before and
 after them are compiled, and whatever the environment does not wait for is worked out once, for the whole rollout.
@@ -28,6 +28,7 @@ class FastActor:
         self.choices = np.array(policy.env_spec.choices, dtype=np.int64)
         self.standard = [_array(each) for each in policy.standard()] if policy.normaliser else None
         self.centre, self.half_range = _array(policy.centre), _array(policy.half_range)
+        assert not policy.spec.squashed, "only sb3-contrib trains those"
         self.std = _array(policy.log_std_of(self.lanes.agent).exp())
         self.seen: list[tuple[Observation, Floats, Floats]] = []
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,14 @@ from opsarena.policies.distribution import IMPOSSIBLE, Distribution
 from opsarena.policies.moments import Moments, Total
 from opsarena.policies.networks.base import Network, NetworkSpec
 from opsarena.policies.networks.batch import Moves, Output, PolicyBatch
+from opsarena.policies.networks.encoders import Encoded
+from opsarena.policies.networks.layout import Layout
 from opsarena.policies.settings import NetworkSettings
 
 WEIGHTS_FILE = "weights.safetensors"
 NORMALISED_LIMIT = 10.0
 ACTOR_GAIN, CRITIC_GAIN = 0.01, 1.0  # an untrained actor is close to uniform
+PICTURES_MEASURED = 256  # of a rollout's, for the running statistics
 
 
 class NetworkPolicy(Policy[Moves]):
@@ -42,7 +46,10 @@ class NetworkPolicy(Policy[Moves]):
         team = self.sees_team * agents * env_spec.features
         each = env_spec.entities.choices if env_spec.entities else [0] * len(env_spec.choices)
         outputs = [*zip(env_spec.choices, each, strict=True), (len(env_spec.low), 0)]
-        network = settings.constructor("model", Network)
+        network: Any = settings.constructor("model", Network)
+        self.layout = settings.encoder and Layout(self.spaces, settings.encoder.words)
+        if self.layout:
+            network = partial(Encoded, layout=self.layout, network=network)
         actors = [network(NetworkSpec(settings, self.spaces, inputs, outputs, ACTOR_GAIN)) for _ in range(copies)]
         critic = NetworkSpec(settings, self.spaces, team + inputs, [(spec.values, 0)], CRITIC_GAIN)
         self.actors = nn.ModuleList(actors)
@@ -61,7 +68,7 @@ class NetworkPolicy(Policy[Moves]):
         self.register_buffer("half_range", torch.where(bounded, (high - low) / 2, 1.0), persistent=False)
 
     def forward(self, inputs: PolicyBatch) -> Output:
-        features = self._identified(self.normalised(inputs.features), inputs)
+        features = self._identified(self.seen(inputs), inputs)
         actor_memory = critic_memory = memory = inputs.memory
         if self.remembers:
             actor_memory, critic_memory = memory[inputs.first].tensor_split([self.actor_memory], dim=1)
@@ -72,8 +79,8 @@ class NetworkPolicy(Policy[Moves]):
         return Output(self.distribution(outputs, inputs), values, memory)
 
     def choose(self, inputs: PolicyBatch, samples: int, generator: torch.Generator | None) -> tuple[Tensor, Output]:
-        """Actions [rows, samples, action_size], greedy without a generator. Only a recurrent policy gives values."""
-        if self.remembers:
+        """Actions [rows, samples, action_size], greedy without a generator. A `plain` policy gives no values."""
+        if not self.plain:
             output = self(inputs)
         else:
             distribution = self.distribution(self.outputs(self.normalised(inputs.features), inputs), inputs)
@@ -98,8 +105,20 @@ class NetworkPolicy(Policy[Moves]):
         return _route(self.actors, inputs, self._identified(normalised, inputs), inputs.memory)[0]
 
     def values(self, inputs: PolicyBatch) -> Tensor:
-        features = self._identified(self.normalised(inputs.features), inputs)
+        features = self._identified(self.seen(inputs), inputs)
         return self._values(inputs, features, inputs.memory[:, self.actor_memory :])[0]
+
+    @property
+    def plain(self) -> bool:
+        """Without memory or encoders, it can be valued for a whole rollout at once."""
+        return not (self.remembers or self.layout)
+
+    def seen(self, inputs: PolicyBatch) -> Tensor:
+        """The normalised features, and then any words."""
+        if not self.layout:
+            return self.normalised(inputs.features)
+        features, words = self.layout.unpacked(inputs.features, inputs.packed)
+        return torch.cat([self.normalised(features), words], dim=1)
 
     def _identified(self, features: Tensor, inputs: PolicyBatch) -> Tensor:
         if self.identities:
@@ -117,7 +136,11 @@ class NetworkPolicy(Policy[Moves]):
     def standard(self) -> tuple[Tensor, Tensor]:
         """Each feature's mean and scale. Categories are left alone: standardising a rare one would make it huge."""
         assert self.normaliser is not None
-        return self.normaliser.mean * self.measured, torch.where(self.measured, self.normaliser.std.reciprocal(), 1.0)
+        mean, std = self.normaliser.mean, self.normaliser.std
+        if self.layout:  # a convolution needs the same for every pixel
+            pooled = self.layout.by_channel(mean)
+            mean, std = pooled, self.layout.by_channel(std.square() + (mean - pooled).square()).sqrt()
+        return mean * self.measured, torch.where(self.measured, std.reciprocal(), 1.0)
 
     def normalised(self, features: Tensor) -> Tensor:
         if self.normaliser is None:
@@ -126,8 +149,13 @@ class NetworkPolicy(Policy[Moves]):
         return (features - mean).mul_(scale).clamp_(-NORMALISED_LIMIT, NORMALISED_LIMIT)
 
     def update_statistics(self, decisions: Moves, total: Total) -> None:
-        if self.normaliser is not None:
-            self.normaliser.update(decisions.inputs.features, total)
+        if self.normaliser is None:
+            return
+        features, packed = decisions.inputs[:2]
+        if self.layout:
+            some = slice(None, None, 1 + decisions.rows // PICTURES_MEASURED)
+            features = self.layout.unpacked(features[some], packed[some])[0]
+        self.normaliser.update(features, total)
 
     def distribution(self, outputs: Tensor, inputs: PolicyBatch) -> Distribution:
         env_spec, temperature = self.env_spec, self.spec.temperature
@@ -139,7 +167,11 @@ class NetworkPolicy(Policy[Moves]):
         fields = [field.log_softmax(dim=1) for field in _split(logits, env_spec.choices)] if env_spec.choices else []
         if not env_spec.low:
             return Distribution(fields, amounts, amounts)
-        return Distribution(fields, self.centre + self.half_range * amounts, self.log_std_of(inputs.agent))
+        return Distribution(fields, self.in_units(amounts), self.log_std_of(inputs.agent))
+
+    def in_units(self, amounts: Tensor) -> Tensor:
+        """The environment's own, from the actor's continuous outputs."""
+        return self.centre + self.half_range * (amounts.tanh() if self.spec.squashed else amounts)
 
     def log_std_of(self, agent: Tensor) -> Tensor:
         own = self.log_std[agent % len(self.log_std)]

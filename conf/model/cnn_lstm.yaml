@@ -1,0 +1,5 @@
+defaults:
+  - cnn
+  - _self_
+
+_target_: opsarena.policies.networks.lstm.Lstm

@@ -1,0 +1,110 @@
+"""sb3-contrib's off-policy learners. They learn in our environments and hand over their weights, as its PPOs do."""
+
+import math
+from abc import abstractmethod
+from typing import Any, ClassVar, TypeVar
+
+import sb3_contrib
+import torch
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.utils import LinearSchedule
+from torch import nn
+
+from opsarena.algos.learner import Learner, Setup
+from opsarena.algos.sb3 import CollectorVecEnv
+from opsarena.algos.schedule import scheduled
+from opsarena.algos.settings import OffPolicySettings, QRDQNSettings, TQCSettings
+from opsarena.envs.episode_stats import Episodes
+from opsarena.errors import Diverged
+from opsarena.policies.networks.mlp import ACTIVATIONS, Mlp
+from opsarena.policies.networks.policy import NetworkPolicy
+from opsarena.rollouts.collector import RolloutCollector
+
+SettingsT = TypeVar("SettingsT", bound=OffPolicySettings)
+
+LEAST_STEPS = 100  # of each environment in an iteration
+DIVERGED = "sb3-contrib's weights are NaN or infinite. Try a lower algo.learning_rate."
+
+
+class OffPolicy(Learner[SettingsT]):
+    trainer_class: ClassVar[Any]
+    keys: ClassVar[tuple[str, ...]]  # of the settings, which it takes as they are
+    logged: ClassVar[dict[str, str]]  # its metrics, and our names for them
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        settings, policy, progress = self.settings, self.policy, self.progress
+        assert isinstance(policy, NetworkPolicy)
+        self.collector = RolloutCollector(self.env, policy, self.seed, illegal_penalty=settings.illegal_penalty)
+        self.vec_env = CollectorVecEnv(self.collector, policy)
+        shared = "gamma", "buffer_size", "learning_starts", "batch_size", "train_freq", "gradient_steps"
+        network = {"net_arch": policy.settings.hidden, "activation_fn": ACTIVATIONS[policy.settings.activation]}
+        self.peer = self.trainer_class(
+            "MlpPolicy",
+            self.vec_env,
+            lambda _: scheduled(settings.learning_rate, settings.learning_rate_schedule, progress.fraction),
+            policy_kwargs=network | {"n_quantiles": settings.n_quantiles},
+            seed=self.seed % 2**32,
+            device=policy.device,
+            **{key: getattr(settings, key) for key in (*shared, *self.keys)},
+        )
+        self.peer.set_logger(Logger(folder=None, output_formats=[]))
+
+    def iterate(self) -> tuple[int, int, list[Episodes]]:
+        try:
+            self.peer.learn(LEAST_STEPS * self.env.size, reset_num_timesteps=False, log_interval=None)
+        except ValueError:  # as from a distribution whose mean is NaN
+            self._require_finite()
+            raise
+        self._require_finite()
+        self.export(self.vec_env.policy.actors[0])  # type: ignore[arg-type]
+        self.vec_env.seen.clear()
+        values = self.peer.logger.name_to_value
+        self.means.add(1, **{ours: values[theirs] for theirs, ours in self.logged.items() if theirs in values})
+        return self.collector.take_counts()
+
+    def _require_finite(self) -> None:
+        if not all(weight.isfinite().all() for weight in self.peer.policy.parameters()):
+            raise Diverged(DIVERGED)
+
+    @abstractmethod
+    def export(self, actor: Mlp) -> None:
+        """Make `actor` take the peer's greedy actions."""
+
+
+class QRDQN(OffPolicy[QRDQNSettings]):
+    trainer_class = sb3_contrib.QRDQN
+    keys = "target_update_interval", "max_grad_norm"
+    logged: ClassVar = {"train/loss": "value_loss", "rollout/exploration_rate": "exploration_rate"}
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        epsilon = LinearSchedule(1.0, self.settings.exploration_final_eps, self.settings.exploration_fraction)
+        self.peer.exploration_schedule = lambda _: epsilon(1 - self.progress.fraction)  # its own ends with each `learn`
+
+    @torch.no_grad()
+    def export(self, actor: Mlp) -> None:
+        """Our logits are its action values. Those are the quantiles' means, and so a linear layer too."""
+        *body, head = self.peer.quantile_net.quantile_net
+        actor.body.load_state_dict(nn.Sequential(*body).state_dict())
+        for name, weight in actor.head.named_parameters():
+            weight.copy_(getattr(head, name).unflatten(0, (self.settings.n_quantiles, -1)).mean(dim=0))
+
+
+class TQC(OffPolicy[TQCSettings]):
+    trainer_class = sb3_contrib.TQC
+    keys = "tau", "top_quantiles_to_drop_per_net"
+    logged: ClassVar = {
+        "train/critic_loss": "value_loss",
+        "train/actor_loss": "policy_loss",
+        "train/ent_coef": "entropy_bonus",
+    }
+
+    @torch.no_grad()
+    def export(self, actor: Mlp) -> None:
+        """Its spread depends on the state and ours does not, so ours is its mean over the iteration's states."""
+        theirs, seen = self.peer.actor, torch.cat(self.vec_env.seen)
+        actor.body.load_state_dict(theirs.latent_pi.state_dict())
+        actor.head.load_state_dict(theirs.mu.state_dict())
+        variance = (theirs(seen) - theirs(seen, deterministic=True)).square().mean(dim=0)
+        self.vec_env.policy.log_std.copy_((variance.log() / 2).clamp(min=math.log(1e-6)))

@@ -1,0 +1,49 @@
+"""A clip of a policy's first test episode, from a Gymnasium environment that can render."""
+
+import logging
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from opsarena.envs.adapters.batch import AdapterBatch
+from opsarena.envs.batch import Player
+from opsarena.evaluation.evaluator import Evaluator
+from opsarena.files import replacing
+
+log = logging.getLogger(__name__)
+
+MOST_FRAMES = 200
+LARGEST_SIDE = 360  # pixels
+SHORTEST_FRAME = 20  # milliseconds; browsers slow a quicker one down
+
+
+def write_clip(path: Path, evaluator: Evaluator, player: Player) -> None:
+    """In an instance of its own. Rendering often needs a display or a further package, and no test is lost to that."""
+    settings: Any = evaluator.env_settings
+    if not (isinstance(evaluator.env, AdapterBatch) and evaluator.env.renders):
+        return
+    try:
+        rendering = replace(settings, kwargs=settings.kwargs | {"render_mode": "rgb_array"}, workers=0)
+        with closing(settings.findings.applied_to(AdapterBatch(rendering, 1))) as batch:
+            frames, per_second = _filmed(batch, player, evaluator.seeds[:1])
+    except Exception as error:
+        log.warning("The report has no clip, as rendering failed: %s: %s", type(error).__name__, error)
+        return
+    with replacing(path) as draft:
+        duration = max(SHORTEST_FRAME, 1000 // per_second)
+        frames[0].save(draft, "WEBP", save_all=True, append_images=frames[1:], duration=duration)
+
+
+def _filmed(batch: AdapterBatch, player: Player, seeds: np.ndarray) -> tuple[list[Image.Image], int]:
+    batch.reset(seeds)
+    env, rule, frames = batch.instance(0), player(batch, np.random.default_rng(seeds).spawn(2)[0]), []
+    while True:
+        frames.append(Image.fromarray(np.asarray(env.render(), dtype=np.uint8)))
+        frames[-1].thumbnail((LARGEST_SIDE, LARGEST_SIDE))
+        if len(frames) == MOST_FRAMES or not (observation := batch.observe()).active.any():
+            return frames, int(env.metadata.get("render_fps") or 10)
+        batch.step(rule(observation))

@@ -1,0 +1,54 @@
+from pathlib import Path
+
+import pytest
+
+from opsarena.cli.composing import composed
+from opsarena.training.compatibility import require_sound_stages
+from opsarena.training.config import parse_config
+from support.runs import ROOT, crash, refusal, same_weights, train
+
+SMALL = "algo.envs=4,algo.rollout_steps=2,algo.epochs=1,algo.minibatches=1"
+
+
+def staged(**stages):
+    return " ".join(f"+stages.{name}=[{','.join(map(repr, words.split(',')))}]" for name, words in stages.items())
+
+
+def test_stages_feed_one_another_and_resume_as_one_run():
+    words = staged(
+        teacher=f"algo=ppo,{SMALL},total_steps=8", warm=f"algo=distil,algo.teacher=teacher,{SMALL},total_steps=32"
+    )
+    words += f" algo=grpo model=mlp {SMALL.replace(',', ' ')} init_from=warm algo.continuation=teacher total_steps=8"
+    result = train(f"{words} eval.episodes=2 eval.every=0", "whole")
+    assert same_weights("whole/stages/warm/policy", "whole/warm_start")
+    assert result["leant_on"] == ["a trained network as its continuation", "a trained network as its teacher"]
+
+    crash(f"{words} eval.episodes=0", after=2)
+    taught = Path("run/stages/teacher/policy/policy.json").stat().st_mtime_ns
+    train("resume=run")
+    assert same_weights("whole/policy", "run/policy")
+    assert Path("run/stages/teacher/policy/policy.json").stat().st_mtime_ns == taught
+
+
+@pytest.mark.parametrize(
+    ("stages", "cause"),
+    [
+        ({"first": "algo=ppo,seed=1"}, "cannot set seed"),
+        ({"first": "algo=ppo,init_from=second", "second": "algo=ppo"}, "must then come before it"),
+        ({"first": "algo=ppo", "second": "algo=sb3_tqc,model=wide_mlp"}, "continuous"),
+        ({"heuristic": "algo=ppo"}, "cannot be named"),
+    ],
+)
+def test_a_mistake_in_any_stage_is_refused_before_the_first_is_trained(stages, cause):
+    assert cause in refusal(train, staged(**stages))
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    "recipe", [path for path in (ROOT / "conf/experiment").iterdir() if "stages:" in path.read_text()]
+)
+def test_a_recipes_stages_fit_its_simulator_and_are_used(recipe):
+    config = parse_config(composed([f"experiment={recipe.stem}"]))
+    require_sound_stages(config)
+    runs = [config, *(parse_config(composed([f"experiment={recipe.stem}"]) | own) for own in config.stages.values())]
+    assert {name for run in runs for name in (run.init_from, *run.algo.sources().values())} >= config.stages.keys()
