@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.recipes import LANGUAGE_MODELS, RECIPES, TABLES, TASKS
+from benchmarks.recipes import RECIPES, TABLES, TASKS
 from benchmarks.text_results import text_table
 from opsarena.evaluation import across_seeds
 from opsarena.evaluation.results import measure_of, read_episodes
@@ -78,8 +78,8 @@ def policies_table(names, out):
     for env, task in TASKS.items():
         if (rules := Runs(out / f"{env}_rules")).seeds:
             planner = rules.mean("planner") if "planner" in rules.played else f"{rules.mean('oracle')}<br>an oracle"
-            learners = (f"{env}_brief_mlp", f"{env}_brief_lstm", LANGUAGE_MODELS.get(env))
-            trained = [Runs(out / name).summary() if name else "" for name in learners]
+            learners = (f"{env}_brief_mlp", f"{env}_brief_lstm", f"{env}_language")
+            trained = [Runs(out / name).summary() for name in learners]
             yield [f"`{env}` `{task}`", rules.mean("random"), rules.mean("heuristic"), planner, *trained]
 
 

@@ -23,7 +23,7 @@ ZOO = (
     "model.normalise_observations=false algo.normalise_rewards=false"
 )
 BRIEF = "env.curriculum.enabled=false total_steps=500000 eval.episodes=200 eval.every=0"
-# Those on which a language model has been trained, and delegation's easiest.
+# Those on which a language model is trained.
 TASKS = {
     "cloud": "easy",
     "gov": "district_backlog_easy",
@@ -67,11 +67,10 @@ TABLES = {
         ),
     },
     "language": {
+        **{f"{env}_language": Recipe(f"experiment={env}_language", 3) for env in TASKS},
+        "cloud_language_360m": Recipe("experiment=cloud_language model=smollm2_360m", 1),
         "grpo": Recipe("algo=grpo", 3),
-        "civic_ppo_gpt2": Recipe("experiment=civic_ppo_gpt2", 1),
-        "sensors_grpo_smollm2": Recipe("experiment=sensors_grpo_smollm2", 1),
-        "gov_sft_smollm2": Recipe("experiment=gov_sft_smollm2", 1),
-        "gov_grpo_smollm2": Recipe("experiment=gov_grpo_smollm2 init_from={out}/gov_sft_smollm2/0", 1),
+        "civic_ppo_gpt2": Recipe("experiment=civic_ppo_gpt2", 3),
     },
     "text": {
         "tickets_grpo": Recipe("experiment=tickets_grpo", 3),
@@ -97,9 +96,3 @@ TABLES = {
     },
 }
 RECIPES = {name: recipe for recipes in TABLES.values() for name, recipe in recipes.items()}
-LANGUAGE_MODELS = {
-    "cloud": "grpo",
-    "gov": "gov_grpo_smollm2",
-    "civic": "civic_ppo_gpt2",
-    "sensors": "sensors_grpo_smollm2",
-}

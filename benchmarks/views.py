@@ -94,7 +94,8 @@ def main():
         for view in args.views:
             words = f"algo=distil env={env} env.task={TASKS[env]} env.curriculum.enabled=false total_steps={args.steps}"
             words += " algo.envs=128 algo.rollout_steps=1 algo.epochs=1 algo.minibatches=1 algo.stride=3"
-            words += " algo.learning_rate=1e-2 eval.episodes=0 logger=none trainer.enable_progress_bar=false"
+            words += " algo.stagger=true algo.learning_rate=1e-2 eval.episodes=0 logger=none"
+            words += " trainer.enable_progress_bar=false"
             with tempfile.TemporaryDirectory() as folder:
                 run = opsarena.train(*words.split(), *reader_of(env, view), run_dir=Path(folder, "run"))
                 scores += validated(env, run.folder)

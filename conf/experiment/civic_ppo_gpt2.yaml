@@ -1,23 +1,30 @@
 # @package _global_
-# GPT-2 replies with the budget as a JSON object. It does not reliably beat random; see docs/results.md.
+# GPT-2 is distilled from the heuristic, and PPO goes on from there. From scratch, PPO needs far more prompts.
 defaults:
   - override /env: civic
   - override /algo: ppo
   - override /model: gpt2
 
-total_steps: 1200
 env:
   task: social_crisis
   curriculum:
     enabled: false
+model:
+  view: terse
+stages:
+  warm: [algo=distil, algo.envs=4, algo.stagger=true, total_steps=400]
+init_from: warm
+total_steps: 400
 algo:
   envs: 8
   rollout_steps: 5
-  minibatches: 5
-  gamma: 0.3  # with so few episodes, later rewards add more noise than signal
-  gae_lambda: 0.5
+  minibatches: 2
+  gamma: 0.9
+  gae_lambda: 0.8
   value_weight: 0.05
-  entropy_bonus: 0.01
+  learning_rate: 2e-5
+  entropy_bonus: 0.0
+  kl_penalty: 1.0
 eval:
   episodes: 30
   every: 0

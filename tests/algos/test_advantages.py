@@ -4,7 +4,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from stable_baselines3.common.buffers import RolloutBuffer
 
-from opsarena.algos.advantages import centred, exponentiated, generalised_advantages
+from opsarena.algos.advantages import centred, generalised_advantages
 
 STEPS, LANES, GAMMA = 40, 5, 0.9
 
@@ -64,11 +64,3 @@ def test_weighted_groups_match_repeated_samples():
     repeated = centred(torch.tensor([[1.0, 1.0, 1.0, 5.0]]), torch.full((1, 4), 0.25))
     assert weighted[0].tolist() == repeated[0][:, 2:].tolist() == [[-1.0, 3.0]]
     assert weighted[1].item() == repeated[1].item() == 3.0
-
-
-def test_exponentiated_advantages_give_the_gradient_of_the_cross_entropy_to_the_reweighted_policy():
-    logits, advantages = torch.tensor([[2.0, 0.0, -9.0]], requires_grad=True), torch.tensor([[0.0, -0.5, 6.0]])
-    odds = logits.softmax(dim=1).detach()
-    weighted = odds * exponentiated(advantages, odds, temperature=0.5)
-    [gradient] = torch.autograd.grad((weighted * logits.log_softmax(dim=1)).sum(), logits)
-    torch.testing.assert_close(gradient, (logits.detach() + advantages / 0.5).softmax(dim=1) - odds)

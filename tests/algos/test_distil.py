@@ -46,7 +46,7 @@ def test_a_language_models_loss_is_the_log_probability_of_the_heuristics_move(ti
     collector.restart()
     inner = collector.env.unwrapped
     advised = inner.heuristic(inner.observe()).ravel().astype(int)
-    samples = taught_replies(collector, Teaching(1, 1, student_plays, one_update=False), None)
+    samples = taught_replies(collector, Teaching(1, 1, False, student_plays, one_update=False), None)
     with collector.speaker() as speaker:
         replies = speaker.sampler.every_reply([request for request, _ in samples.samples])
     expected = [
@@ -71,12 +71,15 @@ def test_a_language_model_teaches_another_on_a_text_task(tiny_model):
     train(f"{words} algo.teacher_model={tiny_model()} total_steps=4")
     assert divergences() == pytest.approx([0], abs=1e-5)
     Path("run").rename("from_itself")
-    train(f"{words} algo.teacher_model={tiny_model('qwen2')} algo.learning_rate=0.01 total_steps=80")
-    assert np.mean(divergences()[-4:]) < 0.9 * np.mean(divergences()[:4])
+    assert "another vocabulary" in refusal(train, f"{words} algo.teacher_model={tiny_model('qwen2')}")
+    train(f"{words} algo=sft algo.teacher=answers algo.examples=32 algo.learning_rate=0.01", "teacher")
+    train(f"{words} algo.teacher=teacher algo.learning_rate=0.005 total_steps=80")
+    assert np.mean(divergences()[-4:]) < 0.5 * np.mean(divergences()[:4])
 
 
 def test_with_a_stride_the_teachers_steps_are_free_and_a_run_resumes_exactly():
-    words = f"algo=distil model=mlp {CLOUD} {ONCE} algo.envs=4 algo.stride=3 algo.student_share=0.5 total_steps=20"
+    words = f"algo=distil model=mlp {CLOUD} {ONCE} algo.envs=4 algo.stride=3 algo.stagger=true"
+    words += " algo.student_share=0.5 total_steps=20"
     result = train(f"{words} eval.every=0", "whole")
     assert (result["env_steps"], result["heuristic_used_as"]) == (20, ["teacher"])
     assert result["fork_steps"] > 2 * 20

@@ -90,4 +90,5 @@ def test_a_text_task_is_offered_for_training_with_a_language_model_and_not_for_p
     assert play == list(SIMULATORS) and train == ["prompts", *SIMULATORS, *UPLOADS]
     words = [f"algo={menus['Algorithm'].value}", *commands.models(menus["Models"].value, choices_of("model"))]
     assert composed(words)["model"]["kind"] == "language"
-    assert train_tab.ALGORITHMS.keys() == ALGORITHMS.keys() and REWARDS.keys() <= set(BUILT_IN)
+    assert train_tab.ALGORITHMS.keys() == ALGORITHMS.keys() - {"sb3_tqc"}  # no simulator's actions are all continuous
+    assert REWARDS.keys() <= set(BUILT_IN)

@@ -72,7 +72,7 @@ def test_the_pixels_of_a_channel_share_their_statistics():
     torch.testing.assert_close(scales[2:-3], 1 / pixels.std(dim=0, correction=0).repeat(72))
 
 
-def test_it_learns_from_a_picture_and_the_order_of_words_and_leaves_with_a_clip():
+def test_it_learns_from_a_picture_and_the_order_of_words_and_leaves_with_a_clip(monkeypatch):
     words = "algo.learning_rate=0.01 algo.epochs=4 algo.minibatches=2 algo.gamma=0 total_steps=3000 logger=mlflow"
     assert mean(train(f"{LAMP} model=cnn {SMALL} {words} eval.every=0")) == 2
     with Image.open("run/clip.webp") as clip:
@@ -82,7 +82,7 @@ def test_it_learns_from_a_picture_and_the_order_of_words_and_leaves_with_a_clip(
     envs = [Lamp() for _ in range(8)]
     seen = [env.reset(seed=seed)[0] for seed, env in enumerate(envs)]
     assert load_policy("run").act_batch(seen).tolist() == [env.answer for env in envs]
-    mlflow.set_tracking_uri(f"sqlite:///{Path('mlflow.db').absolute()}")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path('mlflow.db').absolute()}")
     inputs = {f"observation.{key}": np.array([each[key] for each in seen]) for key in seen[0]}
     inputs |= {"observation.image": inputs["observation.image"].astype("f4"), "action_mask": np.ones((8, 2), bool)}
     served = mlflow.pyfunc.load_model(f"runs:/{run_id_of('run')}/model").predict(inputs)

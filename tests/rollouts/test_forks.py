@@ -40,9 +40,9 @@ def test_more_futures_give_steadier_returns():
     assert 0 < many < few / 3
 
 
-def test_a_stride_spreads_a_batch_over_the_episode():
+def test_staggering_spreads_a_batch_over_the_episode():
     words = "env=cloud env.task=easy env.curriculum.enabled=false algo.envs=5 algo.continuation=heuristic"
-    together, spread = (groups_of(f"{words} algo.stride={stride}").decisions.inputs.features for stride in (1, 2))
+    together, spread = (groups_of(f"{words} algo.stagger={on}").decisions.inputs.features for on in (False, True))
     assert (len(together[:, 0].unique()), len(spread[:, 0].unique())) == (1, 5)
 
 

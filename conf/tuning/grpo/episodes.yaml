@@ -1,1 +1,2 @@
 group_size: 8  # a group of episodes cannot be every action
+futures: 1

@@ -1,1 +1,2 @@
 envs: 32
+learning_rate: 2e-4

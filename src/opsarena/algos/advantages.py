@@ -6,8 +6,6 @@ from torch import Tensor
 from opsarena.envs.compiled import compiled
 from opsarena.types import Bools, Floats
 
-LARGEST_EXPONENT = 30.0
-
 
 def generalised_advantages(
     rewards: Floats, values: Floats, acted: Bools, done: Bools, bootstraps: Floats, gamma: float, lam: float
@@ -60,14 +58,3 @@ def centred(returns: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """
     deviations = returns - (weights * returns).sum(dim=1, keepdim=True)
     return deviations, (weights * deviations.square()).sum(dim=1, keepdim=True)
-
-
-def exponentiated(advantages: Tensor, weights: Tensor, temperature: float) -> Tensor:
-    """exp(A / temperature), over its group's mean, less one. All are [groups, samples].
-
-    A policy gradient with these is that of the cross-entropy to the policy reweighted by exp(A / temperature), as in
-    MPO. So no action is pushed down by more than its probability, and a good one that has become rare can come back.
-    """
-    exponents = advantages / temperature
-    exponents = exponents - (exponents + weights.log()).logsumexp(dim=1, keepdim=True)
-    return exponents.clamp(max=LARGEST_EXPONENT).expm1()

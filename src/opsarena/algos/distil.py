@@ -52,8 +52,8 @@ class Distil(Learner[DistilSettings]):
         folder = policy_folder(settings.run) if settings.run else None
         if not (settings.teacher_model or (folder and read_spec(folder).model.kind == "language")):
             return []
-        if not isinstance(spec.model, LanguageSettings) or settings.stride > 1:
-            raise UsageError("A language model can teach only another, and with algo.stride=1.")
+        if not isinstance(spec.model, LanguageSettings) or settings.stride > 1 or settings.stagger:
+            raise UsageError("A language model can teach only another, and without algo.stride or algo.stagger.")
         if folder:
             require_fit(folder, self.env)
             if spec.spaces and (theirs := read_spec(folder).model.wording) != spec.model.wording:  # type: ignore[union-attr]
@@ -97,7 +97,7 @@ class Distil(Learner[DistilSettings]):
         self.env.note_progress(done, self.progress.fraction)
         student_plays = int((done + 1) * settings.student_share) > int(done * settings.student_share)
         one_update = settings.epochs == settings.minibatches == 1
-        teaching = Teaching(settings.rollout_steps, settings.stride, student_plays, one_update)
+        teaching = Teaching(settings.rollout_steps, settings.stride, settings.stagger, student_plays, one_update)
         decisions: Decisions
         if isinstance(collector, NetworkCollector):
             decisions, advice = taught_moves(collector, teaching)

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 from torch import Tensor
 
 from opsarena import ranks
-from opsarena.algos.advantages import centred, exponentiated
+from opsarena.algos.advantages import centred
 from opsarena.algos.algorithm import Algorithm
 from opsarena.algos.learner import Setup
 from opsarena.algos.settings import GRPOSettings
@@ -43,7 +43,7 @@ class GRPO(Algorithm[GRPOSettings]):
     def _expert(self) -> Expert | None:
         settings, env = self.settings, cast(BatchEnv, self.env)
         if not settings.run:
-            return RuleExpert(env, continuations(env)[settings.continuation]) if settings.stride > 1 else None
+            return RuleExpert(env, continuations(env)[settings.continuation]) if settings.skips else None
         expert = NetworkExpert.load(env, settings.run, "algo.continuation")
         if settings.bootstrap and expert.value_scale is None:
             raise UsageError(
@@ -69,7 +69,8 @@ class GRPO(Algorithm[GRPOSettings]):
         one_update = settings.epochs == settings.minibatches == 1 and not self.remote
         branching = settings.rollout_steps, size, settings.horizon, settings.continuation, settings.gamma, one_update
         return branch_groups(
-            self.collector, Branching(*branching, settings.futures, settings.bootstrap, settings.stride)
+            self.collector,
+            Branching(*branching, settings.futures, settings.bootstrap, settings.stride, settings.stagger),
         )
 
     def compute_advantages(self, groups: Groups) -> Batch:
@@ -94,8 +95,6 @@ class GRPO(Algorithm[GRPOSettings]):
             variances = ranks.total(variances.sum()) / self.global_count(len(variances))
         if settings.scale != "none":
             advantages = advantages / (variances.sqrt() + 1e-4)
-        if settings.advantage_temperature:
-            advantages = exponentiated(advantages, groups.weights, settings.advantage_temperature)
         return advantages * ~tied  # what is left of a tie is rounding
 
     def weights(self, groups: Groups) -> tuple[Tensor, Tensor]:

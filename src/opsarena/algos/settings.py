@@ -225,12 +225,12 @@ class GRPOSettings(RLSettings):
     groups: Annotated[str, one_of("branch", "episode")] = "branch"
     group_size: Annotated[int | str, AfterValidator(_group_size)] = 8
     horizon: Count = 4  # the steps over which a branch is scored, its own action included
-    continuation: str = "policy"  # who plays the rest of those: one of CONTINUATIONS, or a network's run
+    continuation: str = "noop"  # who plays the rest of those: one of CONTINUATIONS, or a network's run
     bootstrap: bool = False  # that network's critic scores what lies past the horizon
     futures: Annotated[Count, up_to(MOST_FUTURES)] = 1  # over which a branch's return is averaged, on a simulator
     stride: Stride = 1  # the policy is asked at every so many steps, and the continuation plays those between
+    stagger: bool = False  # it also plays each of the first episodes to another point
     scale: Annotated[str, one_of("batch", "group", "none")] = "batch"
-    advantage_temperature: Factor | None = None  # if given, the scaled advantages are exponentiated at it
     baseline: Annotated[str, one_of("mean", "leave_one_out")] = "mean"
     credit: Annotated[str, one_of("episode", "turn")] = "episode"  # for episode groups: the return, or what follows
     # These three are for written replies. The ratio is each token's own, their geometric mean, or their product.
@@ -241,12 +241,16 @@ class GRPOSettings(RLSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.groups != "branch" and (self.run or self.futures > 1 or self.stride > 1):
-            raise ValueError("algo.futures, algo.stride and a run as algo.continuation need algo.groups=branch")
+        if self.groups != "branch" and (self.run or self.futures > 1 or self.skips):
+            raise ValueError("algo.futures, stride, stagger and a run as algo.continuation need algo.groups=branch")
         if self.bootstrap and not self.run:
             raise ValueError("algo.bootstrap needs a critic. Set algo.continuation to a network's run")
-        if self.stride > 1 and self.continuation == "policy":
-            raise ValueError("algo.stride needs another algo.continuation than policy, to play the steps between")
+        if self.skips and self.continuation == "policy":
+            raise ValueError("algo.stride and algo.stagger need another algo.continuation than policy, to play for it")
+
+    @property
+    def skips(self) -> bool:
+        return self.stride > 1 or self.stagger
 
     @property
     def run(self) -> str | None:
@@ -319,6 +323,7 @@ class DistilSettings(TaughtSettings):
     minibatches: Size = 1
     student_share: Share = 1.0  # of the rollouts, that the student plays; the teacher plays the rest
     stride: Stride = 1  # the student is taught at every so many steps, and the teacher plays those between
+    stagger: bool = False  # it also plays each of the first episodes to another point
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -20,6 +20,8 @@ def traits(config: DictConfig) -> list[str]:
     applies = {
         "recorded": bool(getattr(env, "records", None)),
         "language": language,
+        f"{env.name}_language": language and not env.is_outside,
+        "own_forks": config.algo.get("continuation") == "policy",
         "episodes": config.algo.get("groups") == "episode",
         "written": text or (language and config.model.decoding == "free"),
         "text": text,

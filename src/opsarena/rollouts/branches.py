@@ -24,7 +24,7 @@ def branch_groups(collector: RolloutCollector, branching: Branching) -> Groups:
 
 
 def _move_on(collector: RolloutCollector, branching: Branching) -> None:
-    collector.move_on(branching.stride)
+    collector.move_on(branching.stride, branching.stagger)
     if isinstance(collector.expert, NetworkExpert):
         collector.advice()  # for its memory's sake
 

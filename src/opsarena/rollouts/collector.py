@@ -57,6 +57,7 @@ class RolloutCollector:
         self.steps = self.fork_steps = 0
         self.expert: Expert | None = None
         self._staggered = False
+        self._helped = np.zeros(env.size, dtype=np.bool_)  # the expert has played in these episodes
 
     @contextmanager
     def speaker(self) -> Iterator[Speaker]:
@@ -77,7 +78,10 @@ class RolloutCollector:
         if self.watch:
             self.watch(self.env, observation, actions, step)
         if len(rows := step.done.nonzero()[0]):
-            self.finished.append({**self.stats.finish(rows), "level": self.levels[rows]})
+            episodes = {**self.stats.finish(rows), "level": self.levels[rows]}
+            if self.expert:
+                episodes = {name: column[~self._helped[rows]] for name, column in episodes.items()}
+            self.finished += [episodes] * bool(len(episodes["level"]))
         return step
 
     def advice(self) -> Distribution:
@@ -89,14 +93,14 @@ class RolloutCollector:
         arrays = spread(actions, active := self.env.observe().active)
         return self.env.translator.replies(active, arrays) if isinstance(self.env, TextViewBatch) else arrays
 
-    def move_on(self, stride: int) -> None:
+    def move_on(self, stride: int, stagger: bool) -> None:
         """To the next state for the policy. The expert plays all but every `stride`th step, at no cost to the budget.
 
-        Such episodes start at different times, so that a batch has early states and late ones. They are not the
-        policy's own, and so are left out of its statistics.
+        To `stagger` the first episodes, it plays each to another point, so that a batch has early states and late ones.
+        An episode that it has played in is not the policy's own, and so is left out of the statistics.
         """
         self.restart()
-        if stride > 1 and not self._staggered:
+        if stagger and not self._staggered:
             length = next((steps for steps in range(1, LONGEST_STAGGER) if self._skip().done.any()), LONGEST_STAGGER)
             starts = np.arange(self.env.size) * length // self.env.size
             for step in range(length):
@@ -107,7 +111,7 @@ class RolloutCollector:
             self._skip()
 
     def _skip(self) -> Step:
-        counted = self.steps
+        counted, self._helped[:] = self.steps, True
         step = self.step(self.as_played(self.advice().choose(1, None)[:, 0]))
         self.steps, self.fork_steps = counted, self.fork_steps + self.steps - counted
         self.restart()
@@ -129,7 +133,7 @@ class RolloutCollector:
 
     def take_counts(self) -> tuple[int, int, list[Episodes]]:
         """The steps, fork steps and finished episodes since the last call."""
-        counts = self.steps, self.fork_steps, [] if self._staggered else self.finished
+        counts = self.steps, self.fork_steps, self.finished
         self.steps, self.fork_steps, self.finished = 0, 0, []
         return counts
 
@@ -139,15 +143,17 @@ class RolloutCollector:
             self.levels[rows] = self.env.unwrapped.level or 0
             if self.expert:
                 self.expert.forget(rows)
+                self._helped[rows] = False
 
     def state_dict(self) -> dict[str, Any]:
+        expert = self.expert and {"state": self.expert.state_dict(), "helped": self._helped.copy()}
         return {
             "env": self.env.state_dict(),
             "rng": self.rng.bit_generator.state,
             "generator": self.generator.get_state(),
             "stats": self.stats.state_dict(),
             "levels": self.levels,
-        } | ({"expert": self.expert.state_dict(), "staggered": self._staggered} if self.expert else {})
+        } | ({"expert": expert, "staggered": self._staggered} if expert else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "memory" in state and isinstance(self.env, TextViewBatch):
@@ -156,8 +162,8 @@ class RolloutCollector:
         self.generator.set_state(state["generator"])
         self.levels = state["levels"]
         if self.expert:
-            self.expert.load_state_dict(state["expert"])
-            self._staggered = state["staggered"]
+            self.expert.load_state_dict(state["expert"]["state"])
+            self._helped, self._staggered = state["expert"]["helped"].copy(), state["staggered"]
         try:
             self.env.load_state_dict(state["env"])
         except NotReplayable:

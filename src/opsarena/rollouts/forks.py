@@ -25,6 +25,7 @@ class Branching(NamedTuple):
     futures: int = 1  # more than one are drawn afresh, and are the same for every action of a group
     bootstrap: bool = False  # the expert's critic scores what lies past the horizon
     stride: int = 1
+    stagger: bool = False
 
 
 def continuations(env: AnyBatch) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from opsarena.types import Floats
 class Teaching(NamedTuple):
     steps: int  # the states to learn from, in each environment
     stride: int
+    stagger: bool
     student_plays: bool
     one_update: bool  # the student will not change before the loss is taken
 
@@ -26,7 +27,7 @@ class Teaching(NamedTuple):
 def taught_moves(collector: NetworkCollector, teaching: Teaching) -> tuple[Moves, Distribution]:
     steps, actor = [], collector.actor
     for _ in range(teaching.steps):
-        collector.move_on(teaching.stride)
+        collector.move_on(teaching.stride, teaching.stagger)
         advice, (inputs, actions, _) = collector.advice(), actor.act(collector.env.observe())
         steps.append((inputs, actions, advice))
         collector.step(collector.as_played((actions if teaching.student_plays else advice.choose(1, None))[:, 0]))
@@ -41,7 +42,7 @@ def taught_replies(collector: RolloutCollector, teaching: Teaching, teacher: Pol
     with collector.speaker() as student:
         speaker = student if teaching.student_plays or teacher is None else Speaker(teacher, collector.generator)
         for _ in range(teaching.steps):
-            collector.move_on(teaching.stride)
+            collector.move_on(teaching.stride, teaching.stagger)
             observation, advice = collector.env.observe(), None if teacher else collector.advice()
             requests = student.requests(observation, observation.active)
             if advice and not teaching.student_plays:

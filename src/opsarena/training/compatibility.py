@@ -69,8 +69,8 @@ def _require_branching(config: RunConfig, env: AnyBatch) -> None:
         f"algo.continuation={algo.run} is neither a run nor one of {', '.join(CONTINUATIONS)}.",
     )
     _refuse_if(
-        isinstance(env, TextBatch) and (algo.run or algo.stride > 1),
-        "On a text task, algo.continuation cannot be a run, and algo.stride must be 1.",
+        isinstance(env, TextBatch) and (algo.run or algo.skips),
+        "On a text task, algo.continuation cannot be a run, and there is no algo.stride or algo.stagger.",
     )
     _refuse_if(
         algo.futures > 1 and not isinstance(env, Simulator),
@@ -96,8 +96,9 @@ def _require_array_fit(config: RunConfig, env: BatchEnv) -> None:
     if model.kind == "language":
         config.env.text_view(env.spaces, model.view)
     _refuse_if(
-        getattr(algo, "stride", 1) > 1 and model.kind == "lstm",
-        "A network with a memory must see every step, so it needs algo.stride=1.",
+        (getattr(algo, "stride", 1) > 1 or getattr(algo, "stagger", False))
+        and (model.kind == "lstm" or getattr(model, "history", 0)),
+        "A policy with a memory must see every step, so it takes neither algo.stride nor algo.stagger.",
     )
     _refuse_if(
         model.kind != "language" and env.spaces.texts and not model.encoder,

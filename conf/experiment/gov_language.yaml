@@ -1,0 +1,17 @@
+# @package _global_
+# SmolLM2 is distilled from the heuristic. GRPO adds nothing to that here; see docs/teaching.md.
+defaults:
+  - override /env: gov
+  - override /algo: distil
+  - override /model: smollm2_135m
+
+env:
+  task: district_backlog_easy
+  curriculum:
+    enabled: false
+model:
+  view: terse
+total_steps: 1200
+eval:
+  episodes: 40
+  every: 0

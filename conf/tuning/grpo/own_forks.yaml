@@ -1,0 +1,3 @@
+# Every step of every fork is then a prompt.
+horizon: 4
+futures: 1
