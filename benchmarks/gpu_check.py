@@ -79,6 +79,7 @@ class Parts:
 
     def _cloud(self):
         words = f"algo=grpo model=llama3_8b model.name={self.folder} algo.group_size={GROUP} algo.kl_penalty=0.01"
+        words += " algo.horizon=4 algo.futures=1"  # the forks that TRL's reward function plays
         return f"{words} algo.envs={self.prompts} total_steps={ITERATIONS * self.prompts} logger=none"
 
     def _prompts(self):

@@ -25,6 +25,10 @@ RESULTS = ROOT / "docs" / "results.md"
 RIVALS = ("untrained", "random", "blind", "heuristic")
 
 
+def seconds_of(run):
+    return read_notes(run / "policy")["train_seconds"]
+
+
 class Runs:
     """A recipe's tested runs. `played[policy]` is [seeds, episodes], in score or else in return."""
 
@@ -35,7 +39,7 @@ class Runs:
         self.played = {
             name: np.stack([test[name][measure_of(*test.values())] for test in tests]) for name in (tests or [{}])[0]
         }
-        self.seconds = [read_notes(folder / "policy")["train_seconds"] for folder in folders]
+        self.seconds = [sum(map(seconds_of, (folder, *folder.glob("stages/*")))) for folder in folders]
 
     @property
     def minutes(self):
@@ -65,6 +69,19 @@ def leads_table(names, out):
         yield [f"`{name}`", runs.seeds, runs.minutes, runs.mean(), *(runs.lead(runs.played[each]) for each in rivals)]
 
 
+def language_table(names, out):
+    rivals = "warm_start", "noop", "blind", "heuristic"
+    leads = (f"lead over `{rival}`" for rival in rivals)
+    yield ["recipe", "minutes", "episodes", "score of each seed", *leads, "from `blind` to `heuristic`"]
+    for name in names:
+        if (runs := Runs(out / name)).seeds:
+            trained, blind, heuristic = (runs.played[each] for each in ("trained", "blind", "heuristic"))
+            scores = ", ".join(f"{score:.3f}" for score in trained.mean(axis=1))
+            leads = (runs.lead(runs.played[rival]) if rival in runs.played else "" for rival in rivals)
+            way = (trained - blind).mean() / (heuristic - blind).mean()
+            yield [f"`{name}`", runs.minutes, trained.shape[1], scores, *leads, f"{way:.0%}"]
+
+
 def parity_table(names, out):
     yield ["simulator", "seeds", "ours", "sb3-contrib", "our lead"]
     for env in ("cloud", "gov"):
@@ -84,7 +101,7 @@ def policies_table(names, out):
 
 
 def markdown(table, out):
-    special = {"parity": parity_table, "policies": policies_table, "text": text_table}
+    special = {"parity": parity_table, "policies": policies_table, "language": language_table, "text": text_table}
     header, *rows = special.get(table, leads_table)(TABLES[table], out)
     lines = [f"| {' | '.join(map(str, row))} |" for row in (header, *rows)]
     return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]]) if rows else None

@@ -66,11 +66,19 @@ TABLES = {
             "algo.epochs=10 algo.gamma=0.9 algo.gae_lambda=0.95 algo.learning_rate=1e-3"
         ),
     },
+    "beyond_ppo": {
+        "doorkey": Recipe("env=gym env.id=minigrid:MiniGrid-DoorKey-5x5-v0 model=cnn", 3),
+        "qrdqn_cartpole": Recipe("env=gym env.id=CartPole-v1 algo=sb3_qrdqn eval.every=0", 3),
+        "tqc_pendulum": Recipe("env=gym env.id=Pendulum-v1 algo=sb3_tqc eval.every=0", 3),
+    },
     "language": {
         **{f"{env}_language": Recipe(f"experiment={env}_language", 3) for env in TASKS},
+        "gov_language_grpo": Recipe("experiment=gov_language_grpo", 3),
         "cloud_language_360m": Recipe("experiment=cloud_language model=smollm2_360m", 1),
         "grpo": Recipe("algo=grpo", 3),
         "civic_ppo_gpt2": Recipe("experiment=civic_ppo_gpt2", 3),
+        "gov_sft_smollm2": Recipe("experiment=gov_sft_smollm2", 1),
+        "gov_grpo_smollm2": Recipe("experiment=gov_grpo_smollm2 init_from={out}/gov_sft_smollm2/0", 1),
     },
     "text": {
         "tickets_grpo": Recipe("experiment=tickets_grpo", 3),

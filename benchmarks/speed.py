@@ -34,7 +34,7 @@ BATCH = "algo.envs=64 algo.rollout_steps=128 algo.minibatches=4 algo.epochs=4 al
 NETWORK = "model.hidden=[64,64] model.activation=tanh"
 CLOUD = f"env.curriculum.enabled=false {BATCH} {NETWORK} total_steps=81920"
 CARTPOLE = f"env=gym env.id=CartPole-v1 {BATCH} {NETWORK} total_steps=81920"
-GRPO = "algo=grpo algo.group_size=8 algo.kl_penalty=0.01"
+GRPO = "algo=grpo algo.group_size=8 algo.kl_penalty=0.01 algo.horizon=4 algo.futures=1"
 
 
 def ppo(words, **peer):

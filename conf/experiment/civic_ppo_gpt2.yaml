@@ -12,9 +12,9 @@ env:
 model:
   view: terse
 stages:
-  warm: [algo=distil, algo.envs=4, algo.stagger=true, total_steps=400]
+  warm: [algo=distil, algo.envs=4, algo.stagger=true, total_steps=640]
 init_from: warm
-total_steps: 400
+total_steps: 240
 algo:
   envs: 8
   rollout_steps: 5
@@ -22,7 +22,7 @@ algo:
   gamma: 0.9
   gae_lambda: 0.8
   value_weight: 0.05
-  learning_rate: 2e-5
+  learning_rate: 1e-5
   entropy_bonus: 0.0
   kl_penalty: 1.0
 eval:

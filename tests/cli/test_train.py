@@ -38,6 +38,14 @@ def test_defaults_suit_the_pair():
     assert small.algo.learning_rate > grpo.algo.learning_rate
 
 
+@pytest.mark.parametrize(
+    ("word", "futures"),
+    [("seed=0", 16), ("algo.continuation=policy", 1), ("algo.groups=episode", 1), ("model=mlp", 1), ("env=gov", 1)],
+)
+def test_clouds_many_futures_are_the_default_only_where_they_cost_a_language_model_no_prompts(word, futures):
+    assert parse_config(composed(["algo=grpo", word])).algo.futures == futures
+
+
 @pytest.mark.parametrize("name", SIMULATORS)
 def test_each_simulator_trains_and_fills_its_run_folder(name):
     algo = ("ppo", "grpo")[SIMULATORS.index(name) % 2]

@@ -22,7 +22,6 @@ ALGORITHMS = {
     "sb3_maskable": "Stable-Baselines3's PPO, for mlp",
     "sb3_recurrent": "Stable-Baselines3's PPO, for lstm",
     "sb3_qrdqn": "Stable-Baselines3's QR-DQN, for wide_mlp on cloud or gov",
-    "sb3_qrdqn": "Stable-Baselines3's QR-DQN, for wide_mlp on cloud or gov",
 }
 FOR_TEXT, FOR_ARRAYS = ("grpo", [LANGUAGE_PRESET]), ("ppo", ["mlp"])
 ABOUT = (
