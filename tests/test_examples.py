@@ -21,6 +21,7 @@ def beside_the_examples(in_a_scratch_folder, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "key", "needed_to_evaluate"),
     [

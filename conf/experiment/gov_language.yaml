@@ -1,5 +1,5 @@
 # @package _global_
-# SmolLM2 is distilled from the heuristic. GRPO adds nothing to that here; see docs/teaching.md.
+# SmolLM2 is distilled from the heuristic.
 defaults:
   - override /env: gov
   - override /algo: distil

@@ -1,5 +1,5 @@
 # @package _global_
-# One frozen base, and an adapter for each of the four agents. It beats random, but not `blind`; see docs/results.md.
+# One frozen base, and an adapter for each of the four agents. It has no teacher, and `sensors_language` does far better.
 defaults:
   - override /env: sensors
   - override /algo: grpo

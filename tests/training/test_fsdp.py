@@ -25,6 +25,7 @@ TEXT = "env=prompts env.data=data.jsonl env.rewards=[support.prompts:letters]"
 TEXT += " model.max_new_tokens=6 algo.learning_rate=0.003"
 
 
+@pytest.mark.slow
 def test_two_shards_have_one_processs_gradients_and_each_half_of_the_weights(tiny_model):
     assert finish(start(tiny_model(), script="tests/support/two_shards.py")).count("agreed") == 2
 

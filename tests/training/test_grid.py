@@ -10,6 +10,7 @@ PAIRS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("env", "algo", "model"), PAIRS)
 def test_environments_algorithms_and_models_combine(tiny_model, env, algo, model):
     check(env, algo, model, tiny_model())

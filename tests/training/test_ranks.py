@@ -105,6 +105,7 @@ def test_a_language_model_trains_on_two_ranks_in_mixed_precision(tiny_model):
     assert all(weight.any() for weight in state["state_dict"].values())
 
 
+@pytest.mark.slow
 def test_two_ranks_have_one_processs_gradients_and_statistics(tiny_model):
     assert finish(start(tiny_model(), script="tests/support/two_ranks.py")).count("agreed") == 2
 

@@ -38,6 +38,7 @@ def kill(words, after):
     finish(process, status=-signal.SIGKILL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [
@@ -51,7 +52,7 @@ def kill(words, after):
         f"algo=sft {TEXT} {PROMPTS} algo.examples=100 algo.epochs=3 eval.episodes=0",
     ],
 )
-@pytest.mark.parametrize("interrupt", [crash, pytest.param(kill, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("interrupt", [crash, kill])
 def test_a_resumed_run_ends_exactly_as_an_unbroken_one(tiny_model, words, interrupt):
     words = words.replace("TINY", tiny_model())
     write_prompts()
