@@ -73,7 +73,6 @@ TABLES = {
     },
     "language": {
         **{f"{env}_language": Recipe(f"experiment={env}_language", 3) for env in TASKS},
-        "gov_language_grpo": Recipe("experiment=gov_language_grpo", 3),
         "cloud_language_360m": Recipe("experiment=cloud_language model=smollm2_360m", 1),
         "grpo": Recipe("algo=grpo", 3),
         "civic_ppo_gpt2": Recipe("experiment=civic_ppo_gpt2", 3),

@@ -1,6 +1,6 @@
 # @package _global_
 # Run `gov_sft_smollm2` first. Each action is scored by letting the heuristic finish the episode.
-# The KL penalty is what keeps the warm start; see docs/teaching.md.
+# The KL penalty keeps most of the warm start; see docs/teaching.md.
 defaults:
   - override /env: gov
   - override /algo: grpo

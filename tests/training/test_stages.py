@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from opsarena.cli.composing import composed
+from opsarena.cli.composing import composed, composed_stage
 from opsarena.training.compatibility import require_sound_stages
 from opsarena.training.config import parse_config
 from support.runs import ROOT, crash, refusal, same_weights, train
@@ -48,7 +48,9 @@ def test_a_mistake_in_any_stage_is_refused_before_the_first_is_trained(stages, c
     "recipe", [path for path in (ROOT / "conf/experiment").iterdir() if "stages:" in path.read_text()]
 )
 def test_a_recipes_stages_fit_its_simulator_and_are_used(recipe):
-    config = parse_config(composed([f"experiment={recipe.stem}"]))
+    data = composed([f"experiment={recipe.stem}"])
+    stages = {name: composed_stage(name, words, data) for name, words in data["stages"].items()}
+    config = parse_config(data | {"stages": stages})
     require_sound_stages(config)
-    runs = [config, *(parse_config(composed([f"experiment={recipe.stem}"]) | own) for own in config.stages.values())]
-    assert {name for run in runs for name in (run.init_from, *run.algo.sources().values())} >= config.stages.keys()
+    runs = [config, *(parse_config(data | own | {"stages": {}}) for own in stages.values())]
+    assert {name for run in runs for name in (run.init_from, *run.algo.sources().values())} >= stages.keys()

@@ -269,7 +269,7 @@ class GRPOSettings(RLSettings):
 
 @settings
 class TaughtSettings(AlgoSettings):
-    rules: ClassVar = ("heuristic",)
+    rules: ClassVar[tuple[str, ...]] = ("heuristic",)
 
     teacher: str = "heuristic"  # one of `rules`, a run, or module:function
 

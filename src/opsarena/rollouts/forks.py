@@ -50,7 +50,8 @@ def branch_returns(
     first = played[envs]
     first[np.arange(len(lanes)), agents] = tried
     if isinstance(env, TextViewBatch) and branching.continuation != "policy":  # the forks need no words
-        env, first = env.env, env.translator.fork(envs).actions(env.env.observe().take(envs), first)
+        first = env.translator.fork(envs).actions(env.env.observe().take(envs), first)
+        env = env.env
     if branching.futures == 1:
         return _played_out(collector, branching, env.fork(envs), envs, agents, first, policy_in)
     total, seeds = np.zeros(len(lanes)), collector.rng.integers(2**62, size=(branching.futures, env.size))

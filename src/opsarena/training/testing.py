@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from rich.console import Console
@@ -176,7 +176,7 @@ def _test_saved(
 ) -> tuple[Episodes, Take | None]:
     """The policy is freed on return, so that one is in memory at a time."""
     policy = None if isinstance(saved, SB3Zip) else evaluator.load(saved)
-    in_mode: Any = saved.player if isinstance(saved, SB3Zip) else partial(as_player, policy)
+    in_mode: Any = partial(as_player, policy) if policy is not None else cast(SB3Zip, saved).player
     episodes, player = evaluator.test(name, in_mode), in_mode(evaluator.settings.mode)
     if not shown_in:
         return episodes, None

@@ -27,7 +27,8 @@ class Actor:
         """A row for each lane that is set in `who` [envs, agents]."""
         device = self.memory.device
         envs, agents = np.nonzero(who)
-        features, mask = (array.reshape(who.size, array.shape[-1]) for array in observation[:2])
+        features: Floats = observation.features.reshape(who.size, observation.features.shape[-1])
+        mask = observation.mask.reshape(who.size, observation.mask.shape[-1])
         memory = self.memory
         if len(envs) < who.size:
             lanes = np.flatnonzero(who)
@@ -35,7 +36,8 @@ class Actor:
         team = observation.features.reshape(len(who), -1)[envs] if self.policy.sees_team else features[:, :0]
         packed: Ints = np.empty((len(envs), 0), dtype=np.uint8)
         if layout := self.policy.layout:
-            features, packed = layout.packed(features, () if observation.texts is None else observation.texts[who])
+            texts = () if observation.texts is None else observation.texts[who]
+            features, packed = layout.packed(features, texts)
         return PolicyBatch(
             features=torch.from_numpy(features).to(device),
             packed=torch.from_numpy(packed).to(device),
