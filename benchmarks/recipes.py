@@ -66,11 +66,6 @@ TABLES = {
             "algo.epochs=10 algo.gamma=0.9 algo.gae_lambda=0.95 algo.learning_rate=1e-3"
         ),
     },
-    "beyond_ppo": {
-        "doorkey": Recipe("env=gym env.id=minigrid:MiniGrid-DoorKey-5x5-v0 model=cnn", 3),
-        "qrdqn_cartpole": Recipe("env=gym env.id=CartPole-v1 algo=sb3_qrdqn eval.every=0", 3),
-        "tqc_pendulum": Recipe("env=gym env.id=Pendulum-v1 algo=sb3_tqc eval.every=0", 3),
-    },
     "language": {
         **{f"{env}_language": Recipe(f"experiment={env}_language", 3) for env in TASKS},
         "cloud_language_360m": Recipe("experiment=cloud_language model=smollm2_360m", 1),

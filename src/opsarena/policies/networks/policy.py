@@ -47,7 +47,7 @@ class NetworkPolicy(Policy[Moves]):
         each = env_spec.entities.choices if env_spec.entities else [0] * len(env_spec.choices)
         outputs = [*zip(env_spec.choices, each, strict=True), (len(env_spec.low), 0)]
         network: Any = settings.constructor("model", Network)
-        self.layout = settings.encoder and Layout(self.spaces, settings.encoder.words)
+        self.layout = Layout(self.spaces, settings.encoder.words) if settings.encoder else None
         if self.layout:
             network = partial(Encoded, layout=self.layout, network=network)
         actors = [network(NetworkSpec(settings, self.spaces, inputs, outputs, ACTOR_GAIN)) for _ in range(copies)]
