@@ -52,7 +52,7 @@ class Distil(Learner[DistilSettings]):
         folder = policy_folder(settings.run) if settings.run else None
         if not (settings.teacher_model or (folder and read_spec(folder).model.kind == "language")):
             return []
-        if not isinstance(spec.model, LanguageSettings) or settings.stride > 1 or settings.stagger:
+        if not isinstance(spec.model, LanguageSettings) or settings.skips:
             raise UsageError("A language model can teach only another, and without algo.stride or algo.stagger.")
         if folder:
             require_fit(folder, self.env)

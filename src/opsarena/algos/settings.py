@@ -330,6 +330,10 @@ class DistilSettings(TaughtSettings):
         if self.teacher_model and self.teacher != "heuristic":
             raise ValueError("give algo.teacher or algo.teacher_model, and not both")
 
+    @property
+    def skips(self) -> bool:
+        return self.stride > 1 or self.stagger
+
     def heuristic_uses(self) -> list[str]:
         uses = {"heuristic": ["teacher"], "planner": ["planner's continuation"]}
         return [] if self.teacher_model else uses.get(self.teacher, [])

@@ -81,7 +81,8 @@ class RolloutCollector:
             episodes = {**self.stats.finish(rows), "level": self.levels[rows]}
             if self.expert:
                 episodes = {name: column[~self._helped[rows]] for name, column in episodes.items()}
-            self.finished += [episodes] * bool(len(episodes["level"]))
+            if len(episodes["level"]):
+                self.finished.append(episodes)
         return step
 
     def advice(self) -> Distribution:
@@ -111,7 +112,8 @@ class RolloutCollector:
             self._skip()
 
     def _skip(self) -> Step:
-        counted, self._helped[:] = self.steps, True
+        counted = self.steps
+        self._helped[:] = True
         step = self.step(self.as_played(self.advice().choose(1, None)[:, 0]))
         self.steps, self.fork_steps = counted, self.fork_steps + self.steps - counted
         self.restart()

@@ -96,8 +96,7 @@ def _require_array_fit(config: RunConfig, env: BatchEnv) -> None:
     if model.kind == "language":
         config.env.text_view(env.spaces, model.view)
     _refuse_if(
-        (getattr(algo, "stride", 1) > 1 or getattr(algo, "stagger", False))
-        and (model.kind == "lstm" or getattr(model, "history", 0)),
+        getattr(algo, "skips", False) and (model.kind == "lstm" or getattr(model, "history", 0)),
         "A policy with a memory must see every step, so it takes neither algo.stride nor algo.stagger.",
     )
     _refuse_if(
