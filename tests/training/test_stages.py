@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from opsarena.cli.composing import composed, composed_stage
+from opsarena.training.checkpoint import read_checkpoint
 from opsarena.training.compatibility import require_sound_stages
 from opsarena.training.config import parse_config
 from support.runs import ROOT, crash, refusal, same_weights, train
@@ -28,6 +29,23 @@ def test_stages_feed_one_another_and_resume_as_one_run():
     train("resume=run")
     assert same_weights("whole/policy", "run/policy")
     assert Path("run/stages/teacher/policy/policy.json").stat().st_mtime_ns == taught
+
+
+@pytest.mark.slow
+def test_every_rank_trains_each_stage():
+    words = staged(warm=f"algo=distil,{SMALL},total_steps=32")
+    words += f" algo=distil model=mlp {SMALL.replace(',', ' ')} init_from=warm total_steps=16"
+    train(f"{words} trainer=ddp_cpu eval.episodes=2")
+    for run in ("run/stages/warm", "run"):
+        assert len(read_checkpoint(Path(run, "checkpoints/last.ckpt"))["ranks"]) == 2
+    assert same_weights("run/stages/warm/policy", "run/warm_start")
+
+
+def test_a_network_in_a_sharded_runs_stage_is_not_sharded():
+    data = composed(["experiment=cloud_language", "trainer=fsdp"])
+    stages = {name: composed_stage(name, words, data) for name, words in data["stages"].items()}
+    config = parse_config(data | {"stages": stages})
+    assert [config.stage(name).trainer.strategy for name in stages] == ["ddp", "fsdp"]
 
 
 @pytest.mark.parametrize(

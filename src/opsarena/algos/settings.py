@@ -241,8 +241,8 @@ class GRPOSettings(RLSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.groups != "branch" and (self.run or self.futures > 1 or self.skips):
-            raise ValueError("algo.futures, stride, stagger and a run as algo.continuation need algo.groups=branch")
+        if self.groups != "branch" and (self.run or self.skips):
+            raise ValueError("algo.stride, stagger and a run as algo.continuation need algo.groups=branch")
         if self.bootstrap and not self.run:
             raise ValueError("algo.bootstrap needs a critic. Set algo.continuation to a network's run")
         if self.skips and self.continuation == "policy":

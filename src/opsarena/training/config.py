@@ -96,10 +96,6 @@ class RunConfig:
                 remote and self.sampler.max_lag and self.algo.name != "grpo",
                 "sampler.max_lag needs algo=grpo: a critic's values come from the model that the update is changing",
             ),
-            (
-                self.stages and (self.trainer.devices, self.trainer.num_nodes) != (1, 1),
-                "stages run in one process. Train each as a run of its own, and then name their folders",
-            ),
             (sharded and not language, "trainer=fsdp is for language models. For a network, use trainer=ddp"),
             (sharded and language and model.four_bit, "Weights in 4 bits cannot be sharded. Use trainer=ddp"),
             (sharded and self.trainer.precision == "16-mixed", "trainer=fsdp takes bf16-mixed, and not 16-mixed"),
@@ -115,6 +111,8 @@ class RunConfig:
         if not isinstance(own, dict) or not own.keys() <= set(STAGE_KEYS):
             raise UsageError(f"stages.{name} may hold only {', '.join(STAGE_KEYS)}.")
         kept = {key: shared[key] for key in ("env", "model", "trainer", "seed")}
+        if parse_model((kept | own)["model"]).kind != "language":  # only a language model is sharded
+            kept["trainer"] |= {"strategy": "ddp"}
         logger = shared["logger"] | {"run_name": f"{self.logger.run_name or Path(self.run_dir or '').name} {name}"}
         config = parse_config(kept | own | {"logger": logger, "eval": {"episodes": 0}, "run_dir": run_dir})
         return self.with_stages_found(config)

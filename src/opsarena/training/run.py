@@ -43,12 +43,20 @@ log = logging.getLogger(__name__)
 
 def train(config: RunConfig, folder: RunFolder | None = None, job: Job | None = None) -> RunFolder:
     """Train, test and report: in a new folder, or going on with whatever `folder` holds."""
+    config = _settled(config, folder)
+    with process_group(place := place_of(config.trainer), config.trainer):
+        if place.rank:
+            return follow()
+        if config.stages:
+            config, folder = _after_stages(config, folder)
+        ranks.from_first(False)  # no stage is left
+        return _lead(config, folder, job)
+
+
+def _settled(config: RunConfig, folder: RunFolder | None) -> RunConfig:
     config = with_accelerator(assembly.self_contained(config, new=folder is None or not folder.config.exists()))
     sizes.require_room_for_ranks(config)
-    if config.stages:
-        config, folder = _after_stages(config, folder)
-    with process_group(place := place_of(config.trainer), config.trainer):
-        return follow() if place.rank else _lead(config, folder, job)
+    return config
 
 
 def _after_stages(config: RunConfig, folder: RunFolder | None) -> tuple[RunConfig, RunFolder]:
@@ -67,8 +75,9 @@ def _after_stages(config: RunConfig, folder: RunFolder | None) -> tuple[RunConfi
             if not place.report.exists():
                 place.path.mkdir(parents=True, exist_ok=True)
                 saved = parse_config(read_config(place.config)) if place.config.exists() else stage
+                ranks.from_first(True)
                 try:
-                    train(with_choices_of(stage, saved), place)
+                    _lead(_settled(with_choices_of(stage, saved), place), place, None)
                 except Stopped as stop:
                     raise Stopped(stop.signal, stop.message.replace(str(place.path), str(folder.path))) from None
     return config, folder
@@ -98,7 +107,14 @@ def _lead(config: RunConfig, folder: RunFolder | None, job: Job | None) -> RunFo
 
 
 def follow() -> RunFolder:
-    """Take part in a run as one of its further ranks, with the config that the first has settled on."""
+    """Take part in a run, and in any stages before it, as one of its further ranks."""
+    while ranks.from_first(False):
+        _follow()
+    return _follow()
+
+
+def _follow() -> RunFolder:
+    """With the config that the first rank has settled on."""
     data, trust, trains = ranks.from_first((dict[str, Any](), False, False))
     config = parse_config(data)
     use_threads(config.trainer)
