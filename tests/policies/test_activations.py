@@ -13,6 +13,11 @@ def test_tanh_has_pytorchs_values_and_gradients(transposed):
     torch.testing.assert_close(*(torch.autograd.grad(each, sums, weights) for each in (ours, sums.tanh())))
 
 
+def test_tanh_is_within_a_few_roundings_everywhere():
+    sums = torch.cat([torch.linspace(-12, 12, 1_000_001), torch.logspace(-30, 30, 1001)])
+    torch.testing.assert_close(tanh_(sums.clone()).double(), sums.double().tanh(), rtol=5e-7, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_tanh_works_in_place_when_acting(dtype):
     with torch.inference_mode():

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from opsarena.policies.moments import Moments, Total
-from opsarena.policies.networks.policy import NORMALISED_LIMIT
+from opsarena.policies.networks.normalising import LIMIT
 
 LEVEL_PACE = 50.0  # the values' common level must move much faster than any one weight
 
@@ -27,7 +27,7 @@ class ValueHead(nn.Module):
         states = nn.functional.layer_norm(states.float(), states.shape[1:])
         if torch.is_grad_enabled():
             self._seen.append(states.detach())
-        standardised = ((states - self.moments.mean) / self.moments.std).clamp(-NORMALISED_LIMIT, NORMALISED_LIMIT)
+        standardised = ((states - self.moments.mean) / self.moments.std).clamp(-LIMIT, LIMIT)
         return (standardised @ self.weight).float() + LEVEL_PACE * self.level
 
     @torch.no_grad()

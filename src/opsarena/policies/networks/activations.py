@@ -4,19 +4,48 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import njit
+from numpy.polynomial import Polynomial
 from torch import Tensor
+
+from opsarena.types import Floats
+
+SATURATED = np.float32(9)  # from here on, tanh is 1 in float32
+
+
+def _convergent(depth: int) -> list[tuple[np.float32, ...]]:
+    """Lambert's tanh(x) / x = 1 / (1 + s / (3 + s / (5 + ...))), as two polynomials in s = x * x, top power first."""
+    above, below = Polynomial([2 * depth - 1]), Polynomial([1])
+    for odd in range(2 * depth - 3, 0, -2):
+        above, below = odd * above + Polynomial([0, 1]) * below, above
+    return [tuple((each.coef[::-1] / above.coef[0]).astype(np.float32)) for each in (below, above)]
+
+
+NUMERATOR, DENOMINATOR = _convergent(14)
+
+
+@njit(cache=True, error_model="numpy", fastmath={"contract"})
+def _tanh(values: Floats) -> None:
+    for place in range(len(values)):
+        x = values[place]
+        x = SATURATED if x > SATURATED else -SATURATED if x < -SATURATED else x  # NaN stays
+        square, above, below = x * x, np.float32(0), np.float32(0)
+        for term in range(len(NUMERATOR)):
+            above = above * square + NUMERATOR[term]
+        for term in range(len(DENOMINATOR)):
+            below = below * square + DENOMINATOR[term]
+        values[place] = x * above / below
 
 
 def tanh_(sums: Tensor) -> Tensor:
-    """NumPy's where it can be: on AMD processors PyTorch's takes nine times as long, and longer than the layer."""
-    if not sums.is_cpu or sums.dtype != torch.float32:
+    """Compiled where it can be: on a CPU, PyTorch's can take longer than the layer."""
+    if not (sums.is_cpu and sums.dtype == torch.float32 and sums.is_contiguous()):
         return sums.tanh_()
-    return _Tanh.apply(sums) if sums.requires_grad else _by_numpy(sums)
+    return _Tanh.apply(sums) if sums.requires_grad else _compiled(sums)
 
 
-def _by_numpy(sums: Tensor) -> Tensor:
-    array = sums.numpy(force=True)
-    np.tanh(array, out=array)
+def _compiled(sums: Tensor) -> Tensor:
+    _tanh(sums.numpy(force=True).ravel())
     return sums
 
 
@@ -25,7 +54,7 @@ class _Tanh(torch.autograd.Function):
     def forward(context: Any, sums: Tensor) -> Tensor:
         context.mark_dirty(sums)
         context.save_for_backward(sums)
-        return _by_numpy(sums)
+        return _compiled(sums)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:

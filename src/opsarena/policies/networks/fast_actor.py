@@ -14,7 +14,8 @@ from opsarena.envs.compiled import compiled
 from opsarena.policies.base import Record
 from opsarena.policies.networks.actor import Actor
 from opsarena.policies.networks.batch import Moves
-from opsarena.policies.networks.policy import NORMALISED_LIMIT, NetworkPolicy
+from opsarena.policies.networks.normalising import standardise
+from opsarena.policies.networks.policy import NetworkPolicy
 from opsarena.types import Bools, Floats, Ints, Observation
 
 
@@ -38,7 +39,7 @@ class FastActor:
         features, mask = (array.reshape(lanes, array.shape[-1]) for array in observation[:2])
         if self.standard:
             raw, features = features, np.empty_like(features)
-            _normalise(raw, *self.standard, features)
+            standardise(raw, *self.standard, features)
         outputs = _array(self.policy.outputs(torch.from_numpy(features).to(self.device), self.lanes))
         actions = np.zeros((lanes, fields + len(self.centre)), dtype=np.float32)
         if fields:
@@ -62,14 +63,6 @@ class FastActor:
 
 def _array(tensor: Tensor) -> Floats:
     return tensor.numpy(force=True)
-
-
-@compiled
-def _normalise(features: Floats, mean: Floats, scale: Floats, normalised: Floats) -> None:
-    limit = np.float32(NORMALISED_LIMIT)
-    for lane in range(len(features)):
-        for column in range(len(mean)):
-            normalised[lane, column] = min(max((features[lane, column] - mean[column]) * scale[column], -limit), limit)
 
 
 @compiled

@@ -16,12 +16,13 @@ from opsarena.policies.distribution import IMPOSSIBLE, Distribution
 from opsarena.policies.moments import Moments, Total
 from opsarena.policies.networks.base import Network, NetworkSpec
 from opsarena.policies.networks.batch import Moves, Output, PolicyBatch
+from opsarena.policies.networks.categorical import log_prob_and_entropy
 from opsarena.policies.networks.encoders import Encoded
 from opsarena.policies.networks.layout import Layout
+from opsarena.policies.networks.normalising import standardised
 from opsarena.policies.settings import NetworkSettings
 
 WEIGHTS_FILE = "weights.safetensors"
-NORMALISED_LIMIT = 10.0
 ACTOR_GAIN, CRITIC_GAIN = 0.01, 1.0  # an untrained actor is close to uniform
 PICTURES_MEASURED = 256  # of a rollout's, for the running statistics
 
@@ -68,6 +69,11 @@ class NetworkPolicy(Policy[Moves]):
         self.register_buffer("half_range", torch.where(bounded, (high - low) / 2, 1.0), persistent=False)
 
     def forward(self, inputs: PolicyBatch) -> Output:
+        outputs, values, memory = self._last_layers(inputs)
+        return Output(self.distribution(outputs, inputs), values, memory)
+
+    def _last_layers(self, inputs: PolicyBatch) -> tuple[Tensor, Tensor, Tensor]:
+        """The actor's and the critic's, and their memory."""
         features = self._identified(self.seen(inputs), inputs)
         actor_memory = critic_memory = memory = inputs.memory
         if self.remembers:
@@ -76,7 +82,7 @@ class NetworkPolicy(Policy[Moves]):
         values, critic_memory = self._values(inputs, features, critic_memory)
         if self.remembers:
             memory = torch.cat([actor_memory, critic_memory], dim=1)
-        return Output(self.distribution(outputs, inputs), values, memory)
+        return outputs, values, memory
 
     def choose(self, inputs: PolicyBatch, samples: int, generator: torch.Generator | None) -> tuple[Tensor, Output]:
         """Actions [rows, samples, action_size], greedy without a generator. A `plain` policy gives no values."""
@@ -89,7 +95,11 @@ class NetworkPolicy(Policy[Moves]):
 
     def score(self, decisions: Moves, terms: Terms) -> Scores:
         inputs, actions = decisions
-        distribution, values, _ = self(inputs)
+        outputs, values, _ = self._last_layers(inputs)
+        if outputs.is_cpu and actions.shape[1] == 1 and self.spec.masked and not (self.env_spec.low or terms.kl):
+            both = log_prob_and_entropy(self._tempered(outputs), inputs.mask, actions[:, 0], self.env_spec.choices)
+            return Scores(both[0].view(-1, 1, 1), both[1].view(-1, 1, 1), values)
+        distribution = self.distribution(outputs, inputs)
         scores = Scores(distribution.log_prob(actions), distribution.entropy()[:, None, None], values)
         if self.env_spec.low:
             scores = scores._replace(gaussian_entropy=distribution.gaussian_entropy()[:, None, None])
@@ -143,10 +153,7 @@ class NetworkPolicy(Policy[Moves]):
         return mean * self.measured, torch.where(self.measured, std.reciprocal(), 1.0)
 
     def normalised(self, features: Tensor) -> Tensor:
-        if self.normaliser is None:
-            return features
-        mean, scale = self.standard()
-        return (features - mean).mul_(scale).clamp_(-NORMALISED_LIMIT, NORMALISED_LIMIT)
+        return features if self.normaliser is None else standardised(features, *self.standard())
 
     def update_statistics(self, decisions: Moves, total: Total) -> None:
         if self.normaliser is None:
@@ -158,16 +165,18 @@ class NetworkPolicy(Policy[Moves]):
         self.normaliser.update(features, total)
 
     def distribution(self, outputs: Tensor, inputs: PolicyBatch) -> Distribution:
-        env_spec, temperature = self.env_spec, self.spec.temperature
+        env_spec = self.env_spec
         logits, amounts = _split(outputs, [env_spec.mask_size, len(env_spec.low)])
-        if temperature != 1:
-            logits = logits / temperature
+        logits = self._tempered(logits)
         if self.spec.masked:
             logits = logits.add(~inputs.mask, alpha=IMPOSSIBLE)  # much quicker than `where`
         fields = [field.log_softmax(dim=1) for field in _split(logits, env_spec.choices)] if env_spec.choices else []
         if not env_spec.low:
             return Distribution(fields, amounts, amounts)
         return Distribution(fields, self.in_units(amounts), self.log_std_of(inputs.agent))
+
+    def _tempered(self, logits: Tensor) -> Tensor:
+        return logits if self.spec.temperature == 1 else logits / self.spec.temperature
 
     def in_units(self, amounts: Tensor) -> Tensor:
         """The environment's own, from the actor's continuous outputs."""
