@@ -1,3 +1,4 @@
+import pytest
 import torch
 from gymnasium.spaces import Discrete
 
@@ -50,17 +51,25 @@ def test_a_central_critic_sees_the_team_and_the_actor_does_not():
     assert torch.equal(before.distribution.entropy(), after.distribution.entropy())
 
 
-def test_sequences_run_in_stretches_give_what_each_gives_alone():
-    network, lengths = Lstm(spec_of(3, 2, memory=5)), [3, 40, 16, 1, 17, 33]
-    features, memory = torch.randn(sum(lengths), 3), torch.randn(len(lengths), 10)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["compiled", "pytorch"])
+@pytest.mark.parametrize("lengths", [[3, 40, 16, 1, 17, 33], [1, 1, 1], [2]])
+def test_packed_sequences_give_the_outputs_and_gradients_of_each_alone(lengths, dtype):
+    network = Lstm(spec_of(3, 2, memory=19)).to(dtype)
+    features = torch.randn(sum(lengths), 3, dtype=dtype, requires_grad=True)
+    memory = torch.randn(len(lengths), 38, dtype=dtype)
     first = torch.cat([torch.arange(length) == 0 for length in lengths])
     alone = [
         network.lstm(rows, start[None].chunk(2, dim=1))[0]
         for rows, start in zip(features.split(lengths), memory, strict=True)
     ]
     expected = network.mlp(torch.cat([torch.cat(alone), features], dim=1))
-    torch.testing.assert_close(network.unroll(features, memory, first)[0], expected)
-    torch.testing.assert_close(RecurrentNetwork.unroll(network, features, memory, first)[0], expected)
+    (outputs, moved), stepwise = (
+        unroll(network, features, memory, first) for unroll in (Lstm.unroll, RecurrentNetwork.unroll)
+    )
+    torch.testing.assert_close((outputs, stepwise[0]), (expected, expected))
+    torch.testing.assert_close(moved, stepwise[1] if max(lengths) == 1 else memory)
+    inputs, weights = [features, *network.parameters()], torch.randn_like(expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, inputs, weights) for each in (outputs, expected)))
 
 
 def test_a_table_of_states_gives_the_outputs_and_gradients_of_the_plain_network():

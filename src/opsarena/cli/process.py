@@ -1,7 +1,9 @@
 """Settings for a whole process, which a command makes and the library leaves alone."""
 
+import ctypes
 import gc
 import logging
+import platform
 import sys
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
@@ -9,11 +11,20 @@ from typing import Any
 
 # All that Lightning takes from TorchMetrics as it is imported, and the modules that have them.
 _LIGHT_PARTS = {"Metric": "metric", "MetricCollection": "collections", "__version__": "__about__"}
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # of malloc.h
 
 
 def start_quickly() -> None:
     gc.set_threshold(200_000)  # collecting as often as usual would add seconds to importing PyTorch and Lightning
     _defer_torchmetrics()
+    _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc gives each minibatch's memory back to the system, and the next one faults it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for parameter, size in (M_MMAP_THRESHOLD, 32 * 2**20), (M_TRIM_THRESHOLD, 128 * 2**20):
+            ctypes.CDLL(None).mallopt(parameter, size)
 
 
 def _defer_torchmetrics() -> None:

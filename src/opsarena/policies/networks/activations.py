@@ -24,17 +24,25 @@ def _convergent(depth: int) -> list[tuple[np.float32, ...]]:
 NUMERATOR, DENOMINATOR = _convergent(14)
 
 
-@njit(cache=True, error_model="numpy", fastmath={"contract"})
+vectorised = njit(cache=True, error_model="numpy", fastmath={"contract"}, forceinline=True, _nrt=False)
+
+
+@vectorised
+def tanh(x: np.float32) -> np.float32:
+    """In arithmetic alone, so that a loop over it takes several numbers at a time."""
+    x = SATURATED if x > SATURATED else -SATURATED if x < -SATURATED else x  # NaN stays
+    square, above, below = x * x, np.float32(0), np.float32(0)
+    for term in range(len(NUMERATOR)):
+        above = above * square + NUMERATOR[term]
+    for term in range(len(DENOMINATOR)):
+        below = below * square + DENOMINATOR[term]
+    return x * above / below
+
+
+@vectorised
 def _tanh(values: Floats) -> None:
     for place in range(len(values)):
-        x = values[place]
-        x = SATURATED if x > SATURATED else -SATURATED if x < -SATURATED else x  # NaN stays
-        square, above, below = x * x, np.float32(0), np.float32(0)
-        for term in range(len(NUMERATOR)):
-            above = above * square + NUMERATOR[term]
-        for term in range(len(DENOMINATOR)):
-            below = below * square + DENOMINATOR[term]
-        values[place] = x * above / below
+        values[place] = tanh(values[place])
 
 
 def tanh_(sums: Tensor) -> Tensor:

@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
+from opsarena.policies.networks import recurrence
 from opsarena.policies.networks.base import NetworkSpec, RecurrentNetwork, places
 from opsarena.policies.networks.mlp import Mlp
-
-STRETCH = 16  # steps
+from opsarena.types import Ints
 
 
 class Lstm(RecurrentNetwork):
@@ -26,24 +28,23 @@ class Lstm(RecurrentNetwork):
         return self.mlp(torch.cat([hidden, features], dim=1)), torch.cat([hidden, cell], dim=1)
 
     def unroll(self, features: Tensor, memory: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
-        hidden, cell = memory.chunk(2, dim=1)
-        if len(memory) == len(features):
-            outputs, cell = torch.lstm_cell(features, (hidden, cell), *self.lstm.all_weights[0])
+        if memory.shape[0] == features.shape[0]:
+            outputs, cell = self._recur(features, np.array([memory.shape[0]]), memory)
             memory = torch.cat([outputs, cell], dim=1)
         else:
-            outputs = self._along_sequences(features, hidden, cell, first)
+            sequence, time = places(first)
+            longest_first, sizes = sequence.bincount().argsort(descending=True, stable=True), time.bincount()
+            packed_at = (sizes.cumsum(dim=0) - sizes)[time] + longest_first.argsort()[sequence]
+            packed = torch.empty_like(features).index_copy(0, packed_at, features)
+            outputs = self._recur(packed, sizes.numpy(force=True), memory[longest_first])[0].index_select(0, packed_at)
         return self.mlp.unroll(torch.cat([outputs, features], dim=1), memory, first)
 
-    def _along_sequences(self, features: Tensor, hidden: Tensor, cell: Tensor, first: Tensor) -> Tensor:
-        """The fused kernel needs padding. It is run a stretch at a time, on the sequences that last that long."""
-        sequence, time = places(first)
-        lengths, longest_first = sequence.bincount().sort(descending=True, stable=True)
-        lane = longest_first.argsort()[sequence]
-        padded = features.new_zeros(int(lengths[0]), len(lengths), features.shape[1]).index_put((time, lane), features)
-        state, outputs = (hidden[None, longest_first], cell[None, longest_first]), []
-        widths = (lengths > torch.arange(0, len(padded), STRETCH, device=first.device)[:, None]).sum(dim=1)
-        for stretch, width in zip(padded.split(STRETCH), widths.tolist(), strict=True):
-            output, state = self.lstm(stretch[:, :width], tuple(half[:, :width].contiguous() for half in state))
-            outputs.append(output.flatten(0, 1))
-        rows_at = widths.repeat_interleave(STRETCH)  # how many rows each time has in `outputs`
-        return torch.cat(outputs).index_select(0, (rows_at.cumsum(dim=0) - rows_at)[time] + lane)
+    def _recur(self, packed: Tensor, sizes: Ints, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's output and, if the sequences are one step long, its cell."""
+        hidden, cell = memory.chunk(2, dim=1)
+        if recurrence.suits(self.lstm, packed):
+            return recurrence.recur(self.lstm, packed, sizes, hidden, cell)
+        if len(sizes) == 1:
+            return torch.lstm_cell(packed, (hidden, cell), *self.lstm.all_weights[0])
+        state = hidden[None].contiguous(), cell[None].contiguous()
+        return self.lstm(PackedSequence(packed, torch.from_numpy(sizes)), state)[0].data, cell
