@@ -107,6 +107,13 @@ def test_the_lagrangian_lands_on_the_constrained_optimum():
     assert result["policies"]["trained"]["costs"]["cost"]["mean"] == pytest.approx(3, rel=0.1)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", ["ppo", "sb3_maskable"])
+def test_a_penalty_turns_a_learner_from_a_costly_action(algo):
+    words = f"{toy('Budgeted')} algo={algo} algo.rollout_steps=20 algo.epochs=2 algo.minibatches=2 total_steps=10000"
+    assert train(f"{words} algo.cost_penalties.cost=3")["policies"]["trained"]["costs"]["cost"]["mean"] == 0
+
+
 def test_a_multiplier_makes_its_cost_count_against_an_action():
     words = f"{toy('Budgeted')} algo=ppo_lag algo.cost_limits.cost=3 algo.gae_lambda=0 algo.gamma=0"
     ppo = algorithm_in(*stirred_collector(words))

@@ -85,6 +85,7 @@ def test_each_simulator_trains_and_fills_its_run_folder(name):
         ("model=gpt2 model.top_k=5", "need model.decoding=free"),
         ("algo=ppo_lag", "needs a cost"),
         ("env=gov algo.cost_limits.sal=1", "Did you mean 'sla'"),
+        ("env=gov algo.cost_penalties.sal=1", "Did you mean 'sla'"),
         ("env.scenario.resources=99", "env.scenario.resources=99"),
         ("env.scenario_file=missing.yaml", "Cannot read missing.yaml"),
         ("eval.baselines.mine=support.toys:match_exact", "Did you mean 'match_exactly'"),

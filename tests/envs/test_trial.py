@@ -121,6 +121,11 @@ def test_a_name_that_never_comes_up_is_refused(words, said, monkeypatch):
     assert not Path("run").exists()
 
 
+def test_a_penalty_on_a_misspelt_cost_is_refused(monkeypatch):
+    monkeypatch.setattr(trial, "LONG", trial.SHORT)
+    assert "Did you mean 'cost'?" in refusal(train, f"{habit('Costly')} algo.cost_penalties.costs=1")
+
+
 @pytest.mark.slow
 def test_a_rare_cost_is_waited_for_and_one_that_never_comes_is_noted(capsys, monkeypatch):
     monkeypatch.setattr(trial, "LONG", trial.Budget(1500, 60))

@@ -45,8 +45,8 @@ class Algorithm(Learner[SettingsT]):
         super().setup(stage)
         if self.terms.kl:
             self.policy.keep_reference(base=self.settings.kl_reference == "base")
-        shaping = self.settings.illegal_penalty, self.settings.team_spirit
-        self.collector = collector_for(self.env, self.policy, self.seed, self.global_rank, *shaping, self.sampler)
+        options = self.settings.shaping | {"sampler": self.sampler}
+        self.collector = collector_for(self.env, self.policy, self.seed, self.global_rank, **options)
         if isinstance(self.sampling, VllmSettings):
             folder = Path(self.trainer.default_root_dir, "serving")
             self.remote = RemoteRollouts(self.collector, self.sampling, folder)

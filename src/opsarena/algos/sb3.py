@@ -145,9 +145,7 @@ class SB3(Learner[SB3Settings]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         assert isinstance(self.policy, NetworkPolicy)
-        self.collector = RolloutCollector(
-            self.env, self.policy, self.seed, illegal_penalty=self.settings.illegal_penalty
-        )
+        self.collector = RolloutCollector(self.env, self.policy, self.seed, **self.settings.shaping)
         self.vec_env = CollectorVecEnv(self.collector, self.policy)
         self.peer = build_trainer(self.settings, self.vec_env, self.progress, self.seed)
 

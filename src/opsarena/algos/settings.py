@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import field
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, Field
 
@@ -23,6 +23,7 @@ from opsarena.settings import (
 
 Schedule = Annotated[str, one_of("constant", "linear", "cosine")]  # the last two end at zero
 Stride = Annotated[Count, up_to(1000)]
+Penalty = Annotated[NonNegative, up_to(1e30)]
 LearningRate = Annotated[Positive, up_to(1000)]
 
 CONTINUATIONS = ("noop", "random", "heuristic", "policy")
@@ -110,7 +111,13 @@ class RLSettings(AlgoSettings):
     kl_reference: Annotated[str, one_of("first", "base")] = "base"
     kl_estimator: Annotated[str, one_of("exact", "sampled")] = "exact"
     team_spirit: Share = 0.0  # how much of an agent's reward is replaced by the team's mean, in training only
+    cost_penalties: dict[str, Penalty] = field(default_factory=dict)  # for each unit of a cost, in training only
     illegal_penalty: NonNegative = 0.1  # in training only
+
+    @property
+    def shaping(self) -> dict[str, Any]:
+        """How training's rewards differ from the environment's."""
+        return {key: getattr(self, key) for key in ("illegal_penalty", "team_spirit", "cost_penalties")}
 
 
 @settings

@@ -20,6 +20,7 @@ OPEN_SECTIONS = (
     "env.columns.",
     "eval.endpoints.",
     "algo.cost_limits.",
+    "algo.cost_penalties.",
     "eval.baselines.",
     "callbacks.",
     "trainer.",

@@ -1,17 +1,21 @@
 """Limits on the episode totals of costs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from opsarena.envs.text.batch import AnyBatch
 from opsarena.errors import unknown
 
 
-def limits_of(env: AnyBatch, given: Mapping[str, float | None]) -> dict[str, float]:
-    """The environment's own limits, changed by those `given`; None lifts one."""
+def require_costs(env: AnyBatch, names: Iterable[str]) -> None:
     known = env.unwrapped.costs
-    for name in given:
+    for name in names:
         if known is not None and name not in known:
             raise unknown("cost", name, known)
+
+
+def limits_of(env: AnyBatch, given: Mapping[str, float | None]) -> dict[str, float]:
+    """The environment's own limits, changed by those `given`; None lifts one."""
+    require_costs(env, given)
     return {name: limit for name, limit in {**env.cost_limits, **given}.items() if limit is not None}
 
 

@@ -1,7 +1,7 @@
 """One rank's training episodes."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -43,10 +43,11 @@ class RolloutCollector:
         illegal_penalty: float = 0.0,
         team_spirit: float = 0.0,
         sampler: Any = None,
+        cost_penalties: Mapping[str, float] | None = None,
     ) -> None:
         self.env: Any = env  # its observations and actions are of the kind that the policy takes
         self.policy, self.illegal_penalty, self.team_spirit = policy, illegal_penalty, team_spirit
-        self.sampler = sampler
+        self.sampler, self.cost_penalties = sampler, cost_penalties or {}
         self.takes_text = isinstance(env.unwrapped, TextBatch)
         self.watch: Callable[[TextBatch, Turns, Replies, Step], None] | None = None  # is shown each step of text
         self.rng = np.random.default_rng([seed, rank])
@@ -131,6 +132,9 @@ class RolloutCollector:
         rewards = step.rewards
         if self.team_spirit:
             rewards += self.team_spirit * (rewards.mean(axis=1, keepdims=True) - rewards)
+        for name, penalty in self.cost_penalties.items():
+            if name in step.costs:
+                rewards -= np.float32(penalty) * step.costs[name][:, None]
         return rewards - np.float32(self.illegal_penalty) * step.illegal
 
     def take_counts(self) -> tuple[int, int, list[Episodes]]:

@@ -33,7 +33,8 @@ def require_compatible(config: RunConfig, env: AnyBatch) -> None:
     if algo.name == "grpo" and algo.groups == "branch":
         _require_branching(config, env)
     monitored = [str(each.get("monitor")) for each in config.callbacks.values() if isinstance(each, Mapping)]
-    check_trial(config.env, env, algo.cost_limits, config.eval.baselines if config.eval.episodes else {}, monitored)
+    baselines = config.eval.baselines if config.eval.episodes else {}
+    check_trial(config.env, env, algo.cost_limits, baselines, monitored, getattr(algo, "cost_penalties", ()))
     if algo.name == "sft":
         _refuse_if(
             config.model.kind != "language", "algo=sft trains language models. Choose one, such as model=smollm2_135m."

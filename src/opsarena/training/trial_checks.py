@@ -7,6 +7,7 @@ from difflib import get_close_matches
 import numpy as np
 
 from opsarena.envs.batch import BatchEnv
+from opsarena.envs.limits import require_costs
 from opsarena.envs.players import user_player
 from opsarena.envs.settings import EnvSettings
 from opsarena.envs.text.batch import AnyBatch
@@ -23,14 +24,17 @@ def check_trial(
     limits: Mapping[str, float | None],
     baselines: Mapping[str, str],
     monitored: Collection[str] = (),
+    penalised: Collection[str] = (),
 ) -> None:
-    """`monitored` are the metrics that callbacks watch."""
+    """`monitored` are the metrics that callbacks watch, and `penalised` the costs that training pays for."""
+    require_costs(env, penalised)
     if not isinstance(settings, OutsideSettings):
         return
     findings, label = settings.findings, settings.label
     named = {name: f"algo.cost_limits.{name}" for name, limit in limits.items() if limit is not None}
+    named |= {name: f"algo.cost_penalties.{name}" for name in penalised}
     named |= {metric.partition("/costs/")[2]: f"monitor={metric}" for metric in monitored if "/costs/" in metric}
-    _check_costs(settings, named, accounted_for=limits)
+    _check_costs(settings, named, accounted_for={*limits, *penalised})
     if isinstance(env, BatchEnv):
         if findings.never_scored and "validation/score" in monitored:
             raise UsageError(f'{label} ends its episodes with no info["score"]. Use monitor=validation/return.')
