@@ -34,6 +34,11 @@ def test_a_student_learns_its_teachers_whole_distribution_and_says_what_it_leant
     assert (result["leant_on"], "heuristic_used_as" in result) == (["a trained network as its teacher"], False)
 
 
+def test_a_network_with_memory_learns_a_rule():
+    words = "algo.teacher=support.toys:match_exactly algo.learning_rate=0.01 total_steps=1500 eval.every=0"
+    assert mean(train(f"algo=distil model=lstm {toy('Match')} {words}")) == 1
+
+
 def test_a_language_model_learns_a_rule_on_the_states_that_it_reaches(tiny_model):
     words = "algo.teacher=support.toys:match_exactly algo.learning_rate=0.005 total_steps=400 eval.every=0"
     assert mean(train(f"algo=distil model.name={tiny_model()} {toy('Match')} {words}")) == 1
@@ -92,7 +97,6 @@ def test_with_a_stride_the_teachers_steps_are_free_and_a_run_resumes_exactly():
     ("words", "cause"),
     [
         (f"{toy('Match')} model=mlp", "no heuristic to learn from"),
-        ("model=lstm", "memory would learn nothing"),
         ("model=mlp algo.teacher_model=gpt2", "can teach only another"),
         ("model=mlp algo.teacher=nowhere", "no saved policy"),
     ],

@@ -40,10 +40,6 @@ class Distil(Learner[DistilSettings]):
         super().__init__(setup)
         speaks = isinstance(self.policy.spec.model, LanguageSettings)
         self.sampler = (setup.sampler or SamplerSettings()).build(self.policy) if speaks else None
-        if self.policy.remembers and not speaks:
-            raise UsageError(
-                "algo=distil teaches single steps, so a network's memory would learn nothing. Use model=mlp."
-            )
         self._teachers = self._language_teachers()  # in a list, so that Lightning leaves it alone
         self.expert = None if self._teachers else self._expert()
 
