@@ -95,7 +95,7 @@ def policies_table(names, out):
     for env, task in TASKS.items():
         if (rules := Runs(out / f"{env}_rules")).seeds:
             planner = rules.mean("planner") if "planner" in rules.played else f"{rules.mean('oracle')}<br>an oracle"
-            learners = (f"{env}_brief_mlp", f"{env}_brief_lstm", f"{env}_language")
+            learners = (f"{env}_default_mlp", f"{env}_default_lstm", f"{env}_language")
             trained = [Runs(out / name).summary() for name in learners]
             yield [f"`{env}` `{task}`", rules.mean("random"), rules.mean("heuristic"), planner, *trained]
 

@@ -22,7 +22,7 @@ ZOO = (
     "env=gym algo.entropy_bonus=0 algo.target_kl=null algo.learning_rate_schedule=constant eval.every=0 "
     "model.normalise_observations=false algo.normalise_rewards=false"
 )
-BRIEF = "env.curriculum.enabled=false total_steps=500000 eval.episodes=200 eval.every=0"
+ONE_TASK = "env.curriculum.enabled=false eval.episodes=200 eval.every=0"
 # Those on which a language model is trained.
 TASKS = {
     "cloud": "easy",
@@ -35,6 +35,7 @@ TASKS = {
 TABLES = {
     "simulators": {
         "default": Recipe(""),
+        "default_set": Recipe("model=set"),
         **{f"{env}_ppo": Recipe(f"experiment={env}_ppo") for env in TASKS},
         "gov_ppo_lag": Recipe("experiment=gov_ppo_lag"),
         "delegation_mlp": Recipe("experiment=delegation_ppo model=mlp"),
@@ -47,6 +48,7 @@ TABLES = {
         "hidden_cartpole": Recipe(
             "env=gym env.id=CartPole-v1 env.wrappers=[benchmarks.hidden:NoVelocities] model=lstm"
         ),
+        "doorkey": Recipe("env=gym env.id=minigrid:MiniGrid-DoorKey-5x5-v0 model=cnn", 3),
         "spread": Recipe("env=pettingzoo env.id=mpe2.simple_spread_v3 total_steps=100000"),
         "tictactoe": Recipe(f"{TICTACTOE} total_steps=100000 algo.entropy_bonus=0.2 algo.entropy_schedule=constant"),
     },
@@ -65,6 +67,10 @@ TABLES = {
             f"{ZOO} env.id=Pendulum-v1 total_steps=100000 algo.envs=4 algo.rollout_steps=1024 algo.minibatches=64 "
             "algo.epochs=10 algo.gamma=0.9 algo.gae_lambda=0.95 algo.learning_rate=1e-3"
         ),
+    },
+    "off_policy": {
+        "qrdqn_cartpole": Recipe("env=gym env.id=CartPole-v1 algo=sb3_qrdqn", 3),
+        "tqc_pendulum": Recipe("env=gym env.id=Pendulum-v1 algo=sb3_tqc", 3),
     },
     "language": {
         **{f"{env}_language": Recipe(f"experiment={env}_language", 3) for env in TASKS},
@@ -91,9 +97,9 @@ TABLES = {
         name: recipe
         for env, task in TASKS.items()
         for name, recipe in {
-            f"{env}_rules": Recipe(f"{BRIEF} env={env} env.task={task} total_steps=1 eval.planner=true", 1),
-            f"{env}_brief_mlp": Recipe(f"{BRIEF} env={env} env.task={task} model=mlp"),
-            f"{env}_brief_lstm": Recipe(f"{BRIEF} env={env} env.task={task} model=lstm"),
+            f"{env}_rules": Recipe(f"{ONE_TASK} env={env} env.task={task} total_steps=1 eval.planner=true", 1),
+            f"{env}_default_mlp": Recipe(f"{ONE_TASK} env={env} env.task={task} model=mlp", 3),
+            f"{env}_default_lstm": Recipe(f"{ONE_TASK} env={env} env.task={task} model=lstm", 3),
         }.items()
     },
 }

@@ -1,6 +1,8 @@
 # @package _global_
-# Falls short of the heuristic, and breaks the limit on fairness; see docs/results.md.
+# A network is distilled from the heuristic, and PPO takes it past that, with no regard for the limits.
 defaults:
+  - _self_
+  - /tuning/gov_start@_global_: null  # the warm start and its settings; algorithms that have no file there start afresh
   - override /env: gov
   - override /algo: ppo
   - override /model: set

@@ -1,6 +1,8 @@
 # @package _global_
-# `gov_ppo`, trained to meet the office's three limits; see docs/results.md.
+# `gov_ppo`, trained to meet the office's three limits.
 defaults:
+  - _self_
+  - /tuning/gov_start@_global_: null  # the warm start and its settings; algorithms that have no file there start afresh
   - override /env: gov
   - override /algo: ppo_lag
   - override /model: set

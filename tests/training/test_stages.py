@@ -5,7 +5,7 @@ import pytest
 from opsarena.cli.composing import composed, composed_stage
 from opsarena.training.checkpoint import read_checkpoint
 from opsarena.training.compatibility import require_sound_stages
-from opsarena.training.config import parse_config
+from opsarena.training.config import parse_config, read_config
 from support.runs import ROOT, crash, refusal, same_weights, train
 
 SMALL = "algo.envs=4,algo.rollout_steps=2,algo.epochs=1,algo.minibatches=1"
@@ -72,3 +72,13 @@ def test_a_recipes_stages_fit_its_simulator_and_are_used(recipe):
     require_sound_stages(config)
     runs = [config, *(parse_config(data | own | {"stages": {}}) for own in stages.values())]
     assert {name for run in runs for name in (run.init_from, *run.algo.sources().values())} >= stages.keys()
+
+
+@pytest.mark.parametrize(
+    ("words", "start"),
+    [("model=lstm", "warm"), ("algo=ppo_lag", "warm"), ("algo=reinforce", None), ("algo=sb3_maskable model=mlp", None)],
+)
+def test_the_gov_recipe_takes_another_network_or_algorithm(words, start):
+    shorter = staged(warm="algo=distil,total_steps=1").replace("+", "++") if start else ""
+    train(f"experiment=gov_ppo {words} {shorter} debug=smoke eval.episodes=0")
+    assert read_config(Path("run/config.yaml"))["init_from"] == start

@@ -27,7 +27,7 @@ def traits(config: DictConfig) -> list[str]:
         "text": text,
     }
     own = [] if env.is_outside else [str(env.name)]
-    found = [env.kind, *own, *(trait for trait in applies if applies[trait])]
+    found = [env.kind, *own, str(config.algo.get("name")), *(trait for trait in applies if applies[trait])]
     if language:
         from opsarena.training.choices import gpu_traits  # and so PyTorch
 
