@@ -1,6 +1,8 @@
 # @package _global_
 # GPT-2 is distilled from the heuristic, and PPO goes on from there. From scratch, PPO needs far more prompts.
 defaults:
+  - _self_
+  - /tuning/civic_start@_global_: null  # the warm start
   - override /env: civic
   - override /algo: ppo
   - override /model: gpt2
@@ -9,11 +11,6 @@ env:
   task: social_crisis
   curriculum:
     enabled: false
-model:
-  view: terse
-stages:
-  warm: [algo=distil, algo.envs=4, algo.stagger=true, total_steps=640]
-init_from: warm
 total_steps: 240
 algo:
   envs: 8

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -63,7 +64,7 @@ def test_a_mistake_in_any_stage_is_refused_before_the_first_is_trained(stages, c
 
 
 @pytest.mark.parametrize(
-    "recipe", [path for path in (ROOT / "conf/experiment").iterdir() if "stages:" in path.read_text()]
+    "recipe", [path for path in (ROOT / "conf/experiment").iterdir() if re.search("stages:|_start@", path.read_text())]
 )
 def test_a_recipes_stages_fit_its_simulator_and_are_used(recipe):
     data = composed([f"experiment={recipe.stem}"])
@@ -82,3 +83,13 @@ def test_the_gov_recipe_takes_another_network_or_algorithm(words, start):
     shorter = staged(warm="algo=distil,total_steps=1").replace("+", "++") if start else ""
     train(f"experiment=gov_ppo {words} {shorter} debug=smoke eval.episodes=0")
     assert read_config(Path("run/config.yaml"))["init_from"] == start
+
+
+@pytest.mark.parametrize(
+    ("words", "warm"), [("", "distil"), ("model.decoding=free", "sft"), ("algo=grpo", "distil"), ("model=mlp", None)]
+)
+def test_the_civic_recipe_takes_the_warm_start_that_its_model_can_learn(words, warm):
+    data = composed(["experiment=civic_ppo_gpt2", *words.split()])
+    stages = {name: composed_stage(name, own, data) for name, own in data["stages"].items()}
+    assert [stage["algo"]["name"] for stage in stages.values()] == ([warm] if warm else [])
+    assert data["init_from"] == (warm and "warm") and data["model"].get("view", "words") == "words"

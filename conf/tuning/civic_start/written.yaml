@@ -1,0 +1,3 @@
+# The heuristic has no odds over tokens, so a model that writes its reply clones it.
+stages:
+  warm: [algo=sft, total_steps=640]
