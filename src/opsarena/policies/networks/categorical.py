@@ -83,7 +83,7 @@ def _normalise(legal: Legal, taken: Ints, log_probs: Floats, entropies: Floats) 
             legal.probs[place] *= share
             entropy -= legal.probs[place] * legal.log_probs[place]
             own = legal.log_probs[place] if legal.columns[place] == taken[row, field] else own
-        log_probs[row, field], entropies[row, field], start = own, entropy, end
+        log_probs[row, field], entropies[row, field], start = own, entropy, int(end)
 
 
 @compiled
@@ -97,4 +97,4 @@ def _scatter(
             slope = by_log_prob[row] + by_entropy[row] * (legal.log_probs[place] + entropies[row, field])
             gradient[row, legal.columns[place]] = -legal.probs[place] * slope
         gradient[row, taken[row, field]] += by_log_prob[row]
-        start = legal.ends[row, field]
+        start = int(legal.ends[row, field])
