@@ -15,6 +15,7 @@ from opsarena.simulators.gov.state import SHARED, VERBS
 from opsarena.simulators.tuning import coordinate_search
 
 EPISODES = 300
+TEST_EPISODES = 1000  # those of `gov_ppo_lag`
 MARGIN = 0.01  # kept inside each limit, so that it holds on other episodes too
 OVERRUN_PENALTY = 10_000  # in return, for each unit of cost beyond that
 
@@ -57,7 +58,7 @@ def show_limits(env, validated, tuned):
         "return within the limits": coordinate_search(within_limits, tuned, GRID)[0],
     }
     for aim, habits in variants.items():
-        result = means(Gov(env.task_name, size=200), habits, TEST)
+        result = means(Gov(env.task_name, size=TEST_EPISODES), habits, TEST)
         costs = " | ".join(f"{result[f'costs/{cost}']:.3f}" for cost in env.costs)
         print(f"| {aim} | {result['return']:.1f} | {result['score']:.3f} | {costs} |", habits)
 
