@@ -32,7 +32,8 @@ def server(tiny_model):
 
 @pytest.fixture
 def words(server):
-    return f"model.name={server.model} sampler=vllm sampler.url={server.url} eval.episodes=0"
+    """In float32, as the stand-in is: a process of its own would choose bfloat16 on a processor that has it."""
+    return f"model.name={server.model} model.dtype=float32 sampler=vllm sampler.url={server.url} eval.episodes=0"
 
 
 @pytest.fixture
