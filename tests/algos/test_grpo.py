@@ -38,6 +38,21 @@ def test_only_scaling_by_group_takes_a_bet_with_a_rare_catastrophe(scale, action
     assert load_policy("run").act(0) == action
 
 
+@pytest.mark.parametrize(("objective", "action"), [("return", 1), ("score", 0)])
+def test_it_climbs_the_objective_that_it_is_given(objective, action):
+    train(f"{NETWORK} {toy('Graded')} algo.objective={objective} algo.epochs=1 total_steps=1000 eval.episodes=0")
+    assert load_policy("run").act(0) == action
+
+
+def test_every_agent_of_a_scored_episode_has_its_score():
+    words = "env=sensors env.task=easy algo.groups=episode algo.envs=2 algo.group_size=3"
+    _, collector = stirred_collector(f"{NETWORK} {words} env.curriculum.enabled=false")
+    returns = episode_groups(collector, 3, scored=True).returns.view(2, 4, 3)
+    scores = torch.tensor(collector.finished[0]["score"]).float().view(2, 1, 3)
+    assert len(scores.unique()) > 2
+    torch.testing.assert_close(returns, scores.expand_as(returns))
+
+
 def test_a_branch_is_scored_by_its_discounted_return_under_the_continuation():
     words = "algo.group_size=all algo.continuation=noop env.noop_action=1 algo.gamma=0.5 algo.rollout_steps=1"
     config, collector = stirred_collector(f"{NETWORK} {toy('Patience')} algo.groups=branch algo.envs=1 {words}")

@@ -29,6 +29,26 @@ def test_a_trained_network_plays_a_branch_on_or_its_critic_scores_the_rest():
     assert returns[1] == pytest.approx(3, abs=0.3)
 
 
+def test_a_scored_branch_is_played_to_its_end_and_earns_the_score_alone():
+    words = f"{toy('Graded')} algo.envs=1 env.noop_action=0 algo.continuation=noop algo.horizon=2 algo.gamma=0.5"
+    assert groups_of(words).returns.tolist() == [[0, 1]]
+    assert groups_of(f"{words} algo.objective=score").returns.tolist() == [pytest.approx([1, 5 / 6])]
+
+
+@pytest.mark.parametrize("model", ["model=mlp", "model=smollm2_135m model.name={}"])
+def test_a_greedy_roll_in_plays_the_likeliest_action(model, tiny_model):
+    def played_and_likeliest(roll_in):
+        words = f"{BRANCHES} {toy('Gamble')} {model.format(tiny_model())} algo.envs=64 algo.temperature=100"
+        config, collector = stirred_collector(f"{words} algo.roll_in={roll_in}")
+        groups = algorithm_in(config, collector).collect()
+        bets = collector.finished[0]["return"] != 0
+        return set(bets.tolist()), {bool(groups.weights[0].argmax())}
+
+    assert played_and_likeliest("sample")[0] == {False, True}
+    played, likeliest = played_and_likeliest("greedy")
+    assert played == likeliest
+
+
 def test_more_futures_give_steadier_returns():
     def returns(futures, seed):
         config, collector = stirred_collector(f"{BRANCHES} env=cloud algo.envs=4 algo.horizon=8 algo.futures={futures}")
@@ -51,6 +71,8 @@ def test_staggering_spreads_a_batch_over_the_episode():
     [
         (f"{toy('Match')} algo.futures=2", "needs a simulator"),
         ("algo.bootstrap=true", "needs a critic"),
+        (f"{toy('Match')} algo.continuation=policy algo.objective=score", "ended with no score"),
+        ("env=gov algo.objective=score algo.cost_penalties.sla=1", "counts nothing else"),
         ("algo.continuation=heurstic", "neither a run nor one of"),
         ("algo.continuation=policy algo.stride=2", "another algo.continuation"),
     ],

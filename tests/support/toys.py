@@ -97,6 +97,21 @@ class Patience(Toy):
         return (self.time, 3.0 * (self.time == 4), self.time == 4) if action else (self.time, 1.0, True)
 
 
+class Graded(Toy):
+    """Action 1 is always paid 1, and the score of the six steps is the share of action 0."""
+
+    def begin(self):
+        self.zeros = 0
+        return 0
+
+    def info(self):
+        return {"score": self.zeros / 6} if self.time == 6 else {}
+
+    def play(self, action):
+        self.zeros += 1 - action
+        return 0, float(action), self.time == 6
+
+
 class Treadmill(Toy):
     """Action 1 pays 1 and goes on for ever; action 0 pays 3 and ends. Cut short at two steps, going on is
     better only to a learner that bootstraps the truncation."""

@@ -64,14 +64,24 @@ class GRPO(Algorithm[GRPOSettings]):
     def collect(self) -> Groups:
         settings = self.settings
         size = None if settings.group_size == "all" else int(settings.group_size)
+        scored = settings.objective == "score"
         if size and settings.groups == "episode":
-            return episode_groups(self.collector, size, settings.gamma if settings.credit == "turn" else None)
-        one_update = settings.epochs == settings.minibatches == 1 and not self.remote
-        branching = settings.rollout_steps, size, settings.horizon, settings.continuation, settings.gamma, one_update
-        return branch_groups(
-            self.collector,
-            Branching(*branching, settings.futures, settings.bootstrap, settings.stride, settings.stagger),
+            return episode_groups(self.collector, size, settings.gamma if settings.credit == "turn" else None, scored)
+        branching = Branching(
+            steps=settings.rollout_steps,
+            size=size,
+            horizon=settings.horizon,
+            continuation=settings.continuation,
+            gamma=settings.gamma,
+            one_update=settings.epochs == settings.minibatches == 1 and not self.remote,
+            futures=settings.futures,
+            bootstrap=settings.bootstrap,
+            stride=settings.stride,
+            stagger=settings.stagger,
+            scored=scored,
+            greedy=settings.roll_in == "greedy",
         )
+        return branch_groups(self.collector, branching)
 
     def compute_advantages(self, groups: Groups) -> Batch:
         advantages, log_probs = self.advantages(groups).flatten()[groups.members][..., None], groups.log_probs

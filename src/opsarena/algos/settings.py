@@ -231,10 +231,13 @@ class GRPOSettings(RLSettings):
     rollout_steps: Size = 4  # for branch groups
     groups: Annotated[str, one_of("branch", "episode")] = "branch"
     group_size: Annotated[int | str, AfterValidator(_group_size)] = 8
+    # What a group is compared by. For the score, each member is played to its episode's end, and nothing else counts.
+    objective: Annotated[str, one_of("return", "score")] = "return"
     horizon: Count = 4  # the steps over which a branch is scored, its own action included
     continuation: str = "noop"  # who plays the rest of those: one of CONTINUATIONS, or a network's run
     bootstrap: bool = False  # that network's critic scores what lies past the horizon
     futures: Annotated[Count, up_to(MOST_FUTURES)] = 1  # over which a branch's return is averaged, on a simulator
+    roll_in: Annotated[str, one_of("sample", "greedy")] = "sample"  # how the policy plays the episode itself
     stride: Stride = 1  # the policy is asked at every so many steps, and the continuation plays those between
     stagger: bool = False  # it also plays each of the first episodes to another point
     scale: Annotated[str, one_of("batch", "group", "none")] = "batch"
@@ -252,6 +255,8 @@ class GRPOSettings(RLSettings):
             raise ValueError("algo.stride, stagger and a run as algo.continuation need algo.groups=branch")
         if self.bootstrap and not self.run:
             raise ValueError("algo.bootstrap needs a critic. Set algo.continuation to a network's run")
+        if self.objective == "score" and (self.bootstrap or self.cost_penalties):
+            raise ValueError("algo.objective=score counts nothing else, so leave out algo.bootstrap and cost_penalties")
         if self.skips and self.continuation == "policy":
             raise ValueError("algo.stride and algo.stagger need another algo.continuation than policy, to play for it")
 

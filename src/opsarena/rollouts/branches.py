@@ -1,6 +1,6 @@
 """GRPO's branch groups: at each state, a group of actions is tried in forks.
 
-The episode then moves on with a sample that takes no notice of their returns.
+The episode then moves on with a sample, or the likeliest action, that takes no notice of their returns.
 """
 
 import numpy as np
@@ -36,7 +36,7 @@ def _of_moves(collector: NetworkCollector, branching: Branching) -> Groups:
         _move_on(collector, branching)
         observation = collector.env.observe()
         inputs, actions, output = actor.act(observation, branching.size or 1)
-        played = actor.played(actions, observation.active)
+        played = actor.played(output.distribution.choose(1, None) if branching.greedy else actions, observation.active)
         weights = actions.new_full(actions.shape[:2], 1 / actions.shape[1])
         tried = weights > 0
         if branching.size is None:
@@ -70,7 +70,8 @@ def _of_replies(collector: RolloutCollector, branching: Branching, speaker: Spea
         if branching.size is None:
             legal = zip(requests, speaker.sampler.every_reply(requests), strict=True)
             groups = [[Sample(request, reply) for reply in replies] for request, replies in legal]
-        played, sizes = speaker.replies(drawn[::size], observation.active), list(map(len, groups))
+        chosen = speaker.likeliest(requests) if branching.greedy else drawn[::size]
+        played, sizes = speaker.replies(chosen, observation.active), list(map(len, groups))
         tried = np.array([speaker.reply(sample) for group in groups for sample in group])
         lanes = np.flatnonzero(observation.active).repeat(sizes)
         earned = branch_returns(collector, branching, played, lanes, tried, lambda envs: speaker)

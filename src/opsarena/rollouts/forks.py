@@ -12,6 +12,7 @@ from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.envs.text.view import TextViewBatch
 from opsarena.rollouts.collector import RolloutCollector
 from opsarena.rollouts.experts import NetworkExpert
+from opsarena.rollouts.groups import final_scores
 from opsarena.types import Floats, Ints
 
 
@@ -26,6 +27,8 @@ class Branching(NamedTuple):
     bootstrap: bool = False  # the expert's critic scores what lies past the horizon
     stride: int = 1
     stagger: bool = False
+    scored: bool = False  # a branch is played to its episode's end, and earns only the score
+    greedy: bool = False  # the episode itself moves on with the likeliest action, and not a sample
 
 
 def continuations(env: AnyBatch) -> dict[str, Any]:
@@ -75,15 +78,26 @@ def _played_out(
     first: Any,
     policy_in: Callable[[Ints], Any],
 ) -> Floats:
-    """A critic scores an agent's first turn past the horizon, so the fork goes on until that comes."""
-    own, expert = (np.arange(len(envs)), agents), collector.expert
-    if isinstance(expert, NetworkExpert):
-        rule = expert.actor.fork(envs)
+    if isinstance(collector.expert, NetworkExpert):
+        rule = collector.expert.actor.fork(envs)
     elif branching.continuation == "policy":
         rule = policy_in(envs)
     else:
         rule = continuations(fork)[branching.continuation](fork, collector.rng)
-    returns, counting, step = np.zeros(len(envs)), np.ones(len(envs), dtype=np.bool_), 0
+    if not branching.scored:
+        return _discounted(collector, branching, fork, agents, first, rule)
+    collector.step_fork(fork, first)
+    while (observation := fork.observe()).active.any():
+        collector.step_fork(fork, rule(observation))
+    return final_scores(fork)
+
+
+def _discounted(
+    collector: RolloutCollector, branching: Branching, fork: Any, agents: Ints, first: Any, rule: Any
+) -> Floats:
+    """A critic scores an agent's first turn past the horizon, so the fork goes on until that comes."""
+    own, expert = (np.arange(fork.size), agents), collector.expert
+    returns, counting, step = np.zeros(fork.size), np.ones(fork.size, dtype=np.bool_), 0
     while (step < branching.horizon or branching.bootstrap) and (observation := fork.observe()).active.any():
         if step >= branching.horizon:
             assert isinstance(expert, NetworkExpert)

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from opsarena.envs.text.batch import AnyBatch
+from opsarena.errors import UsageError
 from opsarena.policies.base import Decisions
 from opsarena.rollouts.collector import RolloutCollector
 from opsarena.rollouts.rollout import Rollout, collect
@@ -23,18 +25,29 @@ class Groups(NamedTuple):
     weights: Tensor  # [groups, group size]; each group's sum to one
 
 
-def episode_groups(collector: RolloutCollector, size: int, gamma: float | None = None) -> Groups:
+def final_scores(env: AnyBatch) -> Floats:
+    """Of a batch whose episodes have all ended."""
+    scores = env.grade(np.arange(env.size)).get("score")
+    if scores is None or np.isnan(scores).any():
+        raise UsageError("An episode ended with no score, so algo.objective=score has nothing to compare. Use return.")
+    return np.asarray(scores, dtype=np.float32)
+
+
+def episode_groups(collector: RolloutCollector, size: int, gamma: float | None = None, scored: bool = False) -> Groups:
     """Play each seed `size` times. Each agent has groups of its own.
 
     Without `gamma`, all of an agent's decisions share its episode's return. With it, each has what followed it, and
     the group of an agent's nth decision is the nth of each episode. One that had ended by then gives its last.
+    If `scored`, every decision has its episode's score instead.
     """
     collector.restart(repeats=size)
     rollout = collect(collector, steps=None, repeats=size)
     agents, lanes = len(collector.env.agents), rollout.at[1]
     grouped = np.arange(collector.env.size * agents).reshape(-1, size, agents).swapaxes(1, 2).reshape(-1, size)
     group, place = np.divmod(grouped.ravel().argsort()[lanes], size)
-    if gamma is None:
+    if scored:
+        returns = final_scores(collector.env).repeat(agents)[grouped]
+    elif gamma is None:
         returns = rollout.rewards[..., 0].sum(axis=0)[grouped]
     else:
         to_go, turn = _returns_to_go(rollout, gamma)

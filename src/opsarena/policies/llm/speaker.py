@@ -39,6 +39,9 @@ class Speaker:
     def sample(self, requests: Sequence[Request]) -> list[Sample]:
         return list(map(Sample, requests, self.sampler.sample(requests, self.generator)))
 
+    def likeliest(self, requests: Sequence[Request]) -> list[Sample]:
+        return list(map(Sample, requests, self.sampler.sample(requests, None)))
+
     def reply(self, sample: Sample) -> Reply:
         request, completion = sample
         if completion.choices is None:
