@@ -8,11 +8,12 @@ class Recipe(NamedTuple):
     seeds: int = 5
 
 
-def warm_started(task):
+def warm_started(task, suffix=""):
     """Each seed has a warm start of its own."""
+    sft, grpo = f"{task}_sft{suffix}", f"{task}_grpo{suffix}"
     return {
-        f"{task}_sft": Recipe(f"experiment={task}_sft", 3),
-        f"{task}_grpo": Recipe(f"experiment={task}_grpo init_from={{out}}/{task}_sft/${{{{seed}}}}", 3),
+        sft: Recipe(f"experiment={sft}", 3),
+        grpo: Recipe(f"experiment={grpo} init_from={{out}}/{sft}/${{{{seed}}}}", 3),
     }
 
 
@@ -77,8 +78,7 @@ TABLES = {
         "cloud_language_360m": Recipe("experiment=cloud_language model=smollm2_360m", 1),
         "grpo": Recipe("algo=grpo", 3),
         "civic_ppo_gpt2": Recipe("experiment=civic_ppo_gpt2", 3),
-        "gov_sft_smollm2": Recipe("experiment=gov_sft_smollm2", 1),
-        "gov_grpo_smollm2": Recipe("experiment=gov_grpo_smollm2 init_from={out}/gov_sft_smollm2/0", 1),
+        **warm_started("gov", "_smollm2"),
     },
     "text": {
         "tickets_grpo": Recipe("experiment=tickets_grpo", 3),
