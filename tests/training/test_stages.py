@@ -86,10 +86,35 @@ def test_the_gov_recipe_takes_another_network_or_algorithm(words, start):
 
 
 @pytest.mark.parametrize(
-    ("words", "warm"), [("", "distil"), ("model.decoding=free", "sft"), ("algo=grpo", "distil"), ("model=mlp", None)]
+    ("words", "warm", "view"),
+    [
+        ("", "distil", "terse"),
+        ("model.decoding=free", "sft", None),
+        ("algo=grpo", "distil", "terse"),
+        ("model=mlp", None, None),
+    ],
 )
-def test_the_civic_recipe_takes_the_warm_start_that_its_model_can_learn(words, warm):
+def test_the_civic_recipe_takes_the_warm_start_that_its_model_can_learn(words, warm, view):
     data = composed(["experiment=civic_ppo_gpt2", *words.split()])
     stages = {name: composed_stage(name, own, data) for name, own in data["stages"].items()}
     assert [stage["algo"]["name"] for stage in stages.values()] == ([warm] if warm else [])
-    assert data["init_from"] == (warm and "warm") and data["model"].get("view", "words") == "words"
+    assert data["init_from"] == (warm and "warm") and data["model"].get("view") == view
+
+
+@pytest.mark.parametrize("recipe", ["civic_ppo_gpt2", "civic_ppo_gpt2 model.decoding=free", "gov_ppo", "gov_ppo_lag"])
+def test_a_recipe_that_is_given_a_warm_start_trains_none_and_sets_no_view(recipe):
+    data = composed(f"experiment={recipe} init_from=mine".split())
+    assert (data["init_from"], data["stages"], data["model"].get("view")) == ("mine", {"warm": None}, None)
+
+
+def test_a_run_reads_its_warm_starts_view_and_refuses_another(tiny_model):
+    words = f"algo=grpo model.name={tiny_model()} algo.envs=1 total_steps=1 eval.episodes=0"
+    train(f"{words} model.view=terse", "warm")
+    assert "Set model.view=terse" in refusal(train, f"{words} init_from=warm model.view=words")
+    train(f"{words} init_from=warm")
+    assert read_config(Path("run/config.yaml"))["model"]["view"] == "terse"
+
+
+@pytest.mark.parametrize(("words", "futures"), [("", 256), ("algo.continuation=policy", 1), ("algo.futures=8", 8)])
+def test_the_gov_grpo_recipe_draws_many_futures_only_where_they_cost_no_prompts(words, futures):
+    assert composed(["experiment=gov_grpo_smollm2", *words.split()])["algo"]["futures"] == futures

@@ -25,6 +25,7 @@ def traits(config: DictConfig) -> list[str]:
         "episodes": config.algo.get("groups") == "episode",
         "written": text or (language and config.model.decoding == "free"),
         "text": text,
+        "started": bool(config.get("init_from")),
     }
     own = [] if env.is_outside else [str(env.name)]
     found = [env.kind, *own, str(config.algo.get("name")), *(trait for trait in applies if applies[trait])]

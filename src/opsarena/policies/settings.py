@@ -70,7 +70,7 @@ class LanguageSettings(Part):
     pack_tokens: Tokens | None = None  # the most in one pass, unless one prompt needs more
     cache_tokens: Tokens | None = None  # the most whose keys and values the sampler holds
     # These three are for environments that take arrays.
-    view: str = WORDS  # how the state is put into words; a simulator also has "terse" and "full"
+    view: str | None = None  # how the state is put into words; None is as in the warm start, or else "words"
     history: Natural = 0  # past turns in each prompt
     decoding: Annotated[str, one_of("constrained", "free")] = "constrained"
     # These four are for replies that are written, and not picked from a list.
@@ -88,7 +88,7 @@ class LanguageSettings(Part):
 
     @property
     def wording(self) -> Wording:
-        return Wording(self.history, self.decoding == "free", self.reasoning, self.view)
+        return Wording(self.history, self.decoding == "free", self.reasoning, self.view or WORDS)
 
 
 @settings

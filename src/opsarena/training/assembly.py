@@ -13,6 +13,7 @@ from opsarena.algos.learner import Learner, Setup
 from opsarena.algos.progress import Progress
 from opsarena.algos.schedule import Budget
 from opsarena.envs.limits import limits_of
+from opsarena.envs.settings import WORDS
 from opsarena.envs.text.batch import AnyBatch, TextBatch
 from opsarena.errors import UsageError
 from opsarena.files import anchored
@@ -43,6 +44,17 @@ def self_contained(config: RunConfig, new: bool) -> RunConfig:
         algo = replace(algo, **sources)
     init_from = config.init_from if config.init_from in (None, *config.stages) else anchored(str(config.init_from))
     return replace(config, env=env, model=model, algo=algo, init_from=init_from)
+
+
+def with_view(config: RunConfig, begun: bool) -> RunConfig:
+    """With a language model's text view settled: unless one is given, its warm start's."""
+    model = source = config.model
+    if model.kind != "language" or model.view:
+        return config
+    start = config.with_stages_found(config).init_from
+    if start and not begun and not config.env.takes_text():  # once a run has begun, its start may be deleted
+        source = read_spec(policy_folder(start)).model
+    return replace(config, model=replace(model, view=source.wording.view if source.kind == "language" else WORDS))
 
 
 def training_env(config: RunConfig) -> AnyBatch:
@@ -94,12 +106,9 @@ def warm_weights(policy: Policy, env: AnyBatch, init_from: str) -> dict[str, Ten
         raise problem
     if read_spec(source).squashed:
         raise UsageError(f"init_from={source} squashes its actions, as only algo=sb3_tqc does. Use algo=distil on it.")
-    if (
-        policy.spec.spaces
-        and read_spec(source).spaces
-        and (view := getattr(theirs, "view", None)) != getattr(ours, "view", None)
-    ):
-        raise UsageError(f"init_from={source} was trained on another text view. Set model.view={view}.")
+    in_words = policy.spec.spaces and read_spec(source).spaces
+    if in_words and ours.kind == "language" and theirs.kind == "language" and theirs.wording.view != ours.wording.view:
+        raise UsageError(f"init_from={source} was trained on another text view. Set model.view={theirs.wording.view}.")
     critic = {name: weight for name, weight in policy.weights().items() if name.startswith("critics.")}
     actor = {name: weight for name, weight in saved_weights(policy, source).items() if not name.startswith("critics.")}
     if policy.misfit(actor | critic):

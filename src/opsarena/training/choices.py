@@ -11,7 +11,7 @@ from opsarena.training.config import RunConfig
 WIDEST_ON_A_CPU = 512  # a narrower network's time goes in calls, which a GPU makes slower
 LARGE_GPU = 38 * GB  # as one that is sold as 40 GB reports
 QUANTISED = "-bnb-4bit"  # ends the name of a model's copy in 4 bits
-CHOSEN = ("dtype", "four_bit", "checkpointing", "pack_tokens", "cache_tokens")
+CHOSEN = ("dtype", "four_bit", "checkpointing", "pack_tokens", "cache_tokens", "view")
 
 
 def gpu_traits(accelerator: str) -> list[str]:

@@ -86,7 +86,7 @@ def _require_text_fit(config: RunConfig) -> None:
     _refuse_if(
         config.model.history, "model.history is for text views. On a text task, each turn has the whole conversation."
     )
-    _refuse_if(config.model.view != WORDS, "model.view is for simulators. A text task has its own words.")
+    _refuse_if(config.model.wording.view != WORDS, "model.view is for simulators. A text task has its own words.")
     _refuse_if(getattr(config.algo, "group_size", 0) == "all", "On a text task, algo.group_size must be a number.")
     _refuse_if(config.algo.name.startswith("sb3"), f"algo={config.algo.name} trains only networks. Use algo=ppo.")
 
@@ -95,7 +95,7 @@ def _require_array_fit(config: RunConfig, env: BatchEnv) -> None:
     algo, model = config.algo, config.model
     free_text = model.kind == "language" and model.decoding == "free"
     if model.kind == "language":
-        config.env.text_view(env.spaces, model.view)
+        config.env.text_view(env.spaces, model.wording.view)
     _refuse_if(
         getattr(algo, "skips", False) and (model.kind == "lstm" or getattr(model, "history", 0)),
         "A policy with a memory must see every step, so it takes neither algo.stride nor algo.stagger.",

@@ -91,6 +91,7 @@ def _lead(config: RunConfig, folder: RunFolder | None, job: Job | None) -> RunFo
     """As the first rank, which keeps the folder and the loggers."""
     use_threads(config.trainer)
     logger_class(config.logger)
+    config = assembly.with_view(config, begun=bool(folder and folder.untrained.exists()))
     with ExitStack() as stack:
         logger, publisher = _learn(config, folder, job, stack)
         gc.collect()  # the trainer's cycles would keep its model in memory beside those under test

@@ -1,0 +1,4 @@
+stages:
+  warm: null
+model:
+  view: null

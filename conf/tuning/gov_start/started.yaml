@@ -1,0 +1,2 @@
+stages:
+  warm: null
