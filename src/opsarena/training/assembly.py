@@ -19,6 +19,7 @@ from opsarena.errors import UsageError
 from opsarena.files import anchored
 from opsarena.folder import RunFolder
 from opsarena.policies.base import Policy, PolicySpec, Training
+from opsarena.policies.settings import LanguageSettings
 from opsarena.policies.store import (
     build_policy,
     policy_folder,
@@ -106,9 +107,10 @@ def warm_weights(policy: Policy, env: AnyBatch, init_from: str) -> dict[str, Ten
         raise problem
     if read_spec(source).squashed:
         raise UsageError(f"init_from={source} squashes its actions, as only algo=sb3_tqc does. Use algo=distil on it.")
-    in_words = policy.spec.spaces and read_spec(source).spaces
-    if in_words and ours.kind == "language" and theirs.kind == "language" and theirs.wording.view != ours.wording.view:
-        raise UsageError(f"init_from={source} was trained on another text view. Set model.view={theirs.wording.view}.")
+    if isinstance(ours, LanguageSettings) and isinstance(theirs, LanguageSettings):
+        view = theirs.wording.view
+        if policy.spec.spaces and read_spec(source).spaces and view != ours.wording.view:
+            raise UsageError(f"init_from={source} was trained on another text view. Set model.view={view}.")
     critic = {name: weight for name, weight in policy.weights().items() if name.startswith("critics.")}
     actor = {name: weight for name, weight in saved_weights(policy, source).items() if not name.startswith("critics.")}
     if policy.misfit(actor | critic):
