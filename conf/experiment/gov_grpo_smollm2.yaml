@@ -17,6 +17,9 @@ algo:
   group_size: all
   continuation: heuristic
   objective: score
+  # These two count only with `objective=return`.
+  horizon: 90  # a day takes one to three steps, so a shorter horizon would favour ending the day
+  gamma: 1.0
   futures: 256
   roll_in: greedy
   learning_rate: 1e-4

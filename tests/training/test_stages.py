@@ -118,3 +118,8 @@ def test_a_run_reads_its_warm_starts_view_and_refuses_another(tiny_model):
 @pytest.mark.parametrize(("words", "futures"), [("", 256), ("algo.continuation=policy", 1), ("algo.futures=8", 8)])
 def test_the_gov_grpo_recipe_draws_many_futures_only_where_they_cost_no_prompts(words, futures):
     assert composed(["experiment=gov_grpo_smollm2", *words.split()])["algo"]["futures"] == futures
+
+
+def test_the_gov_grpo_recipe_counts_the_whole_return_when_told_to_climb_that():
+    algo = composed(["experiment=gov_grpo_smollm2", "algo.objective=return"])["algo"]
+    assert (algo["horizon"], algo["gamma"]) == (90, 1.0)
