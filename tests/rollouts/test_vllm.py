@@ -3,7 +3,7 @@
 import os
 import socket
 import threading
-from itertools import groupby
+from itertools import count, groupby
 from pathlib import Path
 from unittest.mock import patch
 
@@ -167,6 +167,46 @@ def test_a_server_that_comes_back_with_another_model_is_not_sampled_from(server,
     server.before = from_the(3, lambda: faults and faults.pop()())
     assert "another model" in refusal(train, f"{GRPO_TEXT} {words} sampler.max_lag={lag}")
     assert len(set(server.sampled_from())) == 2 and iterations() == 2 + lag
+
+
+def test_an_adapter_outlives_every_request_for_it_even_if_one_has_failed(server, words):
+    """The batch that is sampled ahead is two requests: one server refuses the first while another has the second."""
+    firsts, seconds, begun, unloading, overtaken = count(), count(), threading.Event(), threading.Event(), []
+
+    def refuse(route, body):
+        if "seed" in body and next(firsts) == 1 and begun.wait(30):
+            raise Refusal(400, "a flat refusal")
+
+    def delay(route, body):
+        if route == "unload_lora_adapter":
+            unloading.set()
+        elif "seed" in body and next(seconds) == 1:
+            begun.set()
+            overtaken.append(unloading.wait(2))
+
+    with vllm_server(server.model) as second:
+        server.before, second.before = refuse, delay
+        urls = f"sampler.url=['{server.url}','{second.url}']"
+        assert "a flat refusal" in refusal(train, f"{GRPO_TEXT} {words} {urls} sampler.max_lag=1")
+    assert overtaken == [False] and not server.adapters and not second.adapters
+
+
+def test_an_update_that_fails_drops_the_requests_that_are_queued_for_the_next_batch(server, words):
+    requests, begun = count(), threading.Event()
+
+    def delay(route, body):
+        if "seed" in body and next(requests) == 2:
+            begun.set()
+            dawdle()
+
+    def fail(algorithm, batch):
+        assert begun.wait(30)
+        raise ArithmeticError
+
+    server.before = delay
+    with patch.object(GRPO, "learn", fail), pytest.raises(ArithmeticError):
+        train(f"{GRPO_TEXT} {words} sampler.max_lag=1 sampler.concurrency=1")
+    assert len(server.sampled_from()) == 3 and not server.adapters
 
 
 def test_several_servers_share_the_work_and_one_stands_in_for_another(server, words):

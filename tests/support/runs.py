@@ -61,7 +61,7 @@ def refusal(command, words):
     assert stop.value.code == 2
     assert "Error executing" not in said.getvalue()
     message = said.getvalue().partition("Error: ")[2]
-    assert 1 <= len(message.splitlines()) <= 2
+    assert 1 <= len(message.splitlines()) <= 2, said.getvalue()
     return message
 
 

@@ -27,7 +27,8 @@ class StandIn:
         self.lock = threading.Lock()
 
     def restart(self, model=None):
-        self.adapters, self.model = {}, model or self.model
+        with self.lock:
+            self.adapters, self.model = {}, model or self.model
 
     def sampled_from(self):
         """The adapter of each request for replies."""

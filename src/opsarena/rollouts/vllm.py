@@ -4,9 +4,8 @@ import json
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from contextlib import contextmanager, nullcontext
-from itertools import count
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -64,8 +63,8 @@ class VllmSampler(LocalSampler):
             yield
 
     def close(self) -> None:
-        self.client.stop_retrying()
-        self._threads.shutdown(cancel_futures=True)
+        self.client.give_up()
+        self._threads.shutdown()  # cancelled calls would leave `_completed` waiting for ever
         self._unload()
         self.client.close()
 
@@ -90,10 +89,16 @@ class VllmSampler(LocalSampler):
         return True  # the servers make their own batches
 
     def _completed(self, adapter: int, bodies: Sequence[dict[str, Any]]) -> list[list[dict[str, Any]]]:
-        def complete(turn: int, body: dict[str, Any]) -> list[dict[str, Any]]:
-            return self.client.complete(self._adapters[adapter], turn, **body)
-
-        return list(self._threads.map(complete, count(ranks.index()), bodies))
+        """The first failure is raised once no request is under way, since the adapter may be deleted next."""
+        calls = [
+            self._threads.submit(self.client.complete, self._adapters[adapter], turn, **body)
+            for turn, body in enumerate(bodies, ranks.index())
+        ]
+        if failure := next(filter(None, (call.exception() for call in as_completed(calls))), None):
+            self.client.give_up()  # the run is about to stop
+            wait(calls)
+            raise failure
+        return [call.result() for call in calls]
 
     def _field_log_probs(self, adapter: int, each: Sequence[Blank]) -> Tensor:
         """The server is asked about each fork of the trie, so the distribution is the exact one here too."""

@@ -70,6 +70,8 @@ class VllmClient:
 
     def complete(self, adapter: Adapter, turn: int, **request: Any) -> list[dict[str, Any]]:
         """The reply's `choices`. `turn` deals requests out among the servers, and a retry goes to the next one."""
+        if self._closed.is_set():
+            raise ServerError("Sampling has stopped.")
         deadline = None
         for attempt in count():
             healthy = [url for url in self.urls if time.time() - self._failed[url] > LONGEST_PAUSE] or self.urls
@@ -102,7 +104,8 @@ class VllmClient:
             with suppress(Unavailable):
                 self._send("POST", url, "unload_lora_adapter", json={"lora_name": adapter.name}, timeout=QUICK)
 
-    def stop_retrying(self) -> None:
+    def give_up(self) -> None:
+        """From now on no request for completions is begun, or tried again."""
         self._closed.set()
 
     def close(self) -> None:
