@@ -19,7 +19,8 @@ FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 # TRL's copies for training are the same templates, marked up.
 TEMPLATES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
 CONTROLS = r"<[|\uff5c][\w\u2581]+[|\uff5c]?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|</?assistant>"
-CALL_WITHOUT_THOUGHT = ("gemma4_v2", "gemma4_v6", "llama3_1", "llama3_2")
+# These have no place for a thought in a turn that calls a tool.
+CALL_WITHOUT_THOUGHT = ("gemma4_v2", "gemma4_v6", "llama3_1", "llama3_2", "mistral_7b_v0_3", "mistral_nemo")
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 USER = {"role": "user", "content": "What is 1 + 2?"}
