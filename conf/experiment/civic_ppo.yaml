@@ -1,5 +1,5 @@
 # @package _global_
-# Beats the heuristic; see docs/results.md.
+# Level with the heuristic or just ahead; see docs/results.md.
 defaults:
   - override /env: civic
   - override /algo: ppo
